@@ -1,0 +1,50 @@
+"""Run the suites, print a table of each and write them all as JSON."""
+
+import argparse
+import json
+import sys
+from importlib.metadata import version
+from pathlib import Path
+
+import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import blocks, casts, layers
+
+SUITES = {
+    "casts": casts.run,
+    "block": blocks.main_comparison,
+    "recipes": blocks.other_recipes,
+    "shapes": blocks.other_shapes,
+    "host": layers.host_time,
+    "crossover": layers.crossover,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--json", type=Path, default=Path("benchmark-results.json"))
+    options = parser.parse_args()
+    if not torch.cuda.is_available():
+        sys.exit("benchmarks: these need an NVIDIA GPU")
+
+    console = Console(width=120, markup=False)
+    setup = {"card": torch.cuda.get_device_name()}
+    setup |= {package: version(package) for package in ("torch", "triton", "torchao")}
+    console.print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    results: dict[str, object] = {"setup": setup}
+    for name in options.only:
+        torch.manual_seed(0)
+        results[name] = rows = list(SUITES[name]())
+        table = Table(*rows[0], title=name, box=box.SIMPLE_HEAD)
+        for row in rows:
+            table.add_row(*map(str, row.values()))
+        console.print(table)
+        options.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

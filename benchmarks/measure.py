@@ -1,0 +1,37 @@
+"""Timing and checking, shared by the suites."""
+
+import statistics
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+Row = dict[str, object]
+Work = Callable[[], object]
+
+
+def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 3) -> dict[str, float]:
+    """The median time of each. They take turns, so that clock drift hits all alike."""
+    times: dict[str, list[float]] = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            work()
+            marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
+            marks[0].record()
+            for mark in marks[1:]:
+                work()
+                mark.record()
+            torch.cuda.synchronize()
+            times[name] += map(torch.cuda.Event.elapsed_time, marks, marks[1:])
+    return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def checked_error(name: str, got: list[Tensor], want: list[Tensor], limit: float) -> float:
+    """The largest relative error among the tensors. Past the limit, nothing is timed."""
+    errors = [
+        (g.float() - w.float()).norm() / w.float().norm() for g, w in zip(got, want, strict=True)
+    ]
+    worst = torch.stack(errors).max().item()
+    if not worst <= limit:
+        raise RuntimeError(f"{name} is wrong: relative error {worst:.3g}, limit {limit}")
+    return worst

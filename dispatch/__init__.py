@@ -1,0 +1,1 @@
+"""The op tables, device facts, matmul backends and their choice."""

@@ -1,0 +1,95 @@
+"""Tensor cores through PyTorch's scaled matmul: block scales on Blackwell, Float8 from Ada on.
+
+This file decides what they can take and brings operands into the shapes they insist on;
+`scaled_mm` makes the calls.
+"""
+
+import typing
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch.backends import scaled_mm
+from mxtensor.dispatch.device import DeviceFacts, device_facts
+from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
+from mxtensor.quant_kernels.formats import E5M2
+from mxtensor.quant_kernels.layouts import pad_to
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import round_up
+
+_BLOCK_SCALED_CALLS = {
+    ("mxfp8", "mxfp8"): scaled_mm.mxfp8,
+    ("mxfp8", "mxfp8_e5m2"): scaled_mm.mxfp8,
+    ("mxfp8_e5m2", "mxfp8"): scaled_mm.mxfp8,
+    ("mxfp4", "mxfp4"): scaled_mm.mxfp4,
+    ("nvfp4", "nvfp4"): scaled_mm.nvfp4,
+}
+_MXFP4_CAPABILITIES = ((10, 0), (10, 3))
+
+
+def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype) -> str | None:
+    if not facts.has_fp8:
+        return f"cuBLAS needs an NVIDIA GPU of sm_89 or later, not {facts}"
+    if a.format is None or b.format is None:
+        return "cuBLAS needs both operands quantized"
+    if not (a.blocks_along_k and b.blocks_along_k):
+        return "cuBLAS needs blocks that lie along the contracted axis"
+    if out_dtype == torch.float64:
+        return "cuBLAS has no float64 output"
+    if a.format.element == b.format.element == E5M2:
+        return "cuBLAS can't multiply two E5M2 operands"
+    if a.format.is_float8 and b.format.is_float8:
+        if any(spec.block and spec.block[1] for spec in (a, b)) and not facts.has_vector_scales:
+            return f"cuBLAS has 128-element fp32 scales only on Hopper with CUDA 12.9+, not {facts}"
+        return None
+    if not facts.has_block_scales:
+        return f"cuBLAS has block scales only on Blackwell, not {facts}"
+    if (a.format.name, b.format.name) not in _BLOCK_SCALED_CALLS:
+        return f"cuBLAS can't multiply {a.format.name} by {b.format.name}"
+    if a.format.name == "mxfp4" and facts.capability not in _MXFP4_CAPABILITIES:
+        return f"PyTorch has an MXFP4 matmul only for sm_100 and sm_103, not {facts}"
+    return None
+
+
+def run(gemm: Gemm) -> Tensor:
+    a, b = _along_k(gemm.a), _along_k(gemm.b)
+    if gemm.batch == 1:
+        return _multiply(a, b, gemm)
+    pairs = zip(_split(a, gemm.batch), _split(b, gemm.batch), strict=True)
+    return torch.cat([_multiply(*pair, gemm) for pair in pairs])
+
+
+def _along_k(operand: Operand) -> Packed:
+    matrix = typing.cast(Packed, operand.matrix)
+    return matrix.transposed() if operand.transposed else matrix
+
+
+def _split(stacked: Packed, batch: int) -> list[Packed]:
+    stacked, rows = (
+        stacked.with_layout(stacked.scheme.replace(swizzled=False)),
+        stacked.rows // batch,
+    )
+    return [stacked.take_rows(start, start + rows) for start in range(0, stacked.rows, rows)]
+
+
+def _multiply(a: Packed, b: Packed, gemm: Gemm) -> Tensor:
+    m, n, bias = a.rows, b.rows, gemm.bias
+    float8 = a.scheme.format.is_float8
+    if a.width != b.width or not (float8 or (a.scheme.swizzled and b.scheme.swizzled)):
+        align = max(a.scheme.align, b.scheme.align, a.scheme.block[1], b.scheme.block[1])
+        a, b = (m.with_layout(m.scheme.replace(align=align, swizzled=not float8)) for m in (a, b))
+    b = b.padded_to(round_up(n, 16))
+    if bias is not None:
+        bias = pad_to(bias[None], 1, b.rows)[0] if b.rows != n else bias
+        # A slice of a packed bias may be strided or misaligned, which PyTorch does not check.
+        bias = bias if bias.is_contiguous() and bias.storage_offset() % 16 == 0 else bias.clone()
+
+    if not float8:
+        call = _BLOCK_SCALED_CALLS[a.scheme.format.name, b.scheme.format.name]
+        product = call(a, b, bias, gemm.out_dtype)
+    elif a.scheme.block[1] or b.scheme.block[1]:
+        product = scaled_mm.float8_blocks(a.padded_to(round_up(m, 4)), b, bias, gemm.out_dtype)
+    else:
+        facts = device_facts(a.codes.device)
+        product = scaled_mm.float8(a, b, bias, gemm.out_dtype, gemm.fast_accumulation, facts)
+    return product if product.shape == (m, n) else product[:m, :n].contiguous()

@@ -1,0 +1,122 @@
+"""The operator that every GEMM goes through, eager or compiled.
+
+The backend is chosen when it runs, so a compiled graph holds no guard on sizes or alignment.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch import selection
+from mxtensor.dispatch.device import device_facts
+from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
+from mxtensor.quant_kernels.operators import define_operator
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import parse_scheme
+from mxtensor.quant_kernels.trace import Event, record
+
+_FIELDS_PER_OPERAND = 6
+
+
+def matmul(
+    a: Operand,
+    b: Operand,
+    out_dtype: torch.dtype,
+    *,
+    bias: Tensor | None = None,
+    fast_accumulation: bool = False,
+    batch: int = 1,
+    backend: str | None = None,
+    role: str = "",
+) -> Tensor:
+    """`a @ b.T + bias` as `[batch * M, N]`. By default, `use_backend` decides at run time."""
+    product: Tensor = torch.ops.mxtensor.matmul.default(
+        *_flatten(a), *_flatten(b), bias, out_dtype, fast_accumulation, batch, backend, role
+    )
+    return product
+
+
+def _flatten(operand: Operand) -> tuple[Any, ...]:
+    matrix, transposed = operand
+    if isinstance(matrix, Tensor):
+        return matrix.detach(), None, None, None, 0, transposed
+    return (
+        matrix.codes,
+        matrix.scales,
+        matrix.tensor_scale,
+        matrix.scheme.key,
+        matrix.length,
+        transposed,
+    )
+
+
+def _unflatten(fields: tuple[Any, ...]) -> Operand:
+    data, scales, tensor_scale, key, length, transposed = fields
+    matrix = data if key is None else Packed(data, scales, tensor_scale, parse_scheme(key), length)
+    return Operand(matrix, transposed)
+
+
+def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
+    n = _FIELDS_PER_OPERAND
+    *options, backend, role = args[2 * n :]
+    return Gemm(_unflatten(args[:n]), _unflatten(args[n : 2 * n]), *options), backend, role
+
+
+def _spec(operand: Operand, batch: int) -> TensorSpec:
+    matrix = operand.matrix
+    if isinstance(matrix, Tensor):
+        return TensorSpec.of(None)
+    return TensorSpec.of(
+        matrix.scheme, not operand.transposed or (matrix.transposable and batch == 1)
+    )
+
+
+def _run(*args: Any) -> Tensor:
+    gemm, requested, role = _parse(args)
+    a, b, batch = gemm.a, gemm.b, gemm.batch
+    (m, k), (n, _) = a.shape(batch), b.shape(batch)
+    backend, reason = selection.choose(
+        device_facts(args[0].device),
+        _spec(a, batch),
+        _spec(b, batch),
+        gemm.out_dtype,
+        requested or selection.Requested.backend,
+    )
+
+    def describe() -> Event:
+        shapes = ((m, k), (k, n)) if batch == 1 else ((batch, m, k), (batch, k, n))
+        formats = a.label, b.label
+        return Event(
+            op="matmul",
+            backend=backend.name,
+            shapes=shapes,
+            formats=formats,
+            role=role,
+            reason=reason,
+        )
+
+    with record(describe):
+        if m and n and k:
+            return backend.run(gemm)
+        zeros = _fake(*args).zero_()
+        return zeros if gemm.bias is None else zeros.add_(gemm.bias)
+
+
+def _fake(*args: Any) -> Tensor:
+    gemm, _, _ = _parse(args)
+    shape = gemm.batch * gemm.a.shape(gemm.batch)[0], gemm.b.shape(gemm.batch)[0]
+    result: Tensor = args[0].new_empty(shape, dtype=gemm.out_dtype)
+    return result
+
+
+_OPERAND = (
+    "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_tensor_scale, str? {0}_scheme, "
+    "SymInt {0}_length, bool {0}_transposed"
+)
+define_operator(
+    f"matmul({_OPERAND.format('a')}, {_OPERAND.format('b')}, Tensor? bias, ScalarType out_dtype, "
+    "bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
+    _run,
+    _fake,
+)

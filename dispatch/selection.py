@@ -1,0 +1,71 @@
+"""Which backend runs a matmul, and why."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch.backends import cublas, emulated
+from mxtensor.dispatch.device import DeviceFacts
+from mxtensor.dispatch.operands import Gemm, TensorSpec
+from mxtensor.quant_kernels.formats import check_choice
+
+AUTO = "auto"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Backend:
+    """`refusal` gives the reason why it can't multiply two operands, or None if it can."""
+
+    name: str
+    refusal: Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
+    run: Callable[[Gemm], Tensor]
+
+
+# Fastest first; the last takes everything.
+BACKENDS = {
+    backend.name: backend
+    for backend in (
+        Backend(name="cublas", refusal=cublas.refusal, run=cublas.run),
+        Backend(name="emulated", refusal=lambda *_: None, run=emulated.run),
+    )
+}
+_UNQUANTIZED = Backend(name="torch", refusal=lambda *_: None, run=emulated.run)
+
+
+class Requested:
+    """Process-wide, so that a checkpoint recomputed on CUDA's backward thread sees it too."""
+
+    backend = AUTO
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run quantized matmuls on "cublas" or "emulated", or let "auto" choose.
+
+    A matmul that the backend can't run raises with the reason. A converted layer's backward uses
+    what its forward saw.
+    """
+    check_choice("backend", name, [*BACKENDS, AUTO])
+    previous, Requested.backend = Requested.backend, name
+    try:
+        yield
+    finally:
+        Requested.backend = previous
+
+
+def choose(
+    facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype, requested: str
+) -> tuple[Backend, str]:
+    """The backend, and the reason if it is not the fastest one."""
+    if a.format is None and b.format is None:
+        return _UNQUANTIZED, "kept in high precision"
+    reasons: list[str] = []
+    for backend in BACKENDS.values() if requested == AUTO else [BACKENDS[requested]]:
+        refusal = backend.refusal(facts, a, b, out_dtype)
+        if refusal is None:
+            return backend, "; ".join(reasons) if requested == AUTO else "forced by use_backend"
+        reasons.append(refusal)
+    raise RuntimeError(f"use_backend({requested!r}) can't run this matmul: {reasons[0]}")

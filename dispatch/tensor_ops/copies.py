@@ -1,0 +1,95 @@
+"""Ops that copy or move a quantized tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.classes import wrap
+from mxtensor.dispatch.tensor_ops.views import stored_as
+from mxtensor.quant_kernels import operators
+from mxtensor.tensor import QuantizedTensor, as_matrix, implements
+
+aten = torch.ops.aten
+
+
+def _keeps_shape_order(memory_format: torch.memory_format | None) -> bool:
+    return memory_format in (None, torch.preserve_format, torch.contiguous_format)
+
+
+@implements(aten.clone.default)
+def _clone(
+    func: Any, tensor: QuantizedTensor, memory_format: torch.memory_format | None = None
+) -> Any:
+    if not _keeps_shape_order(memory_format):
+        return NotImplemented
+    return wrap(tensor._packed.map(func), tensor.shape, tensor._order, tensor.dtype)
+
+
+@implements(aten._to_copy.default)
+def _to(func: Any, tensor: QuantizedTensor, **options: Any) -> Any:
+    dtype = options.pop("dtype", None) or tensor.dtype
+    if not (
+        _keeps_shape_order(options.pop("memory_format", None)) and _decodes_alike(tensor, dtype)
+    ):
+        return NotImplemented
+    packed = tensor._packed.map(lambda part: func(part, **options))
+    return wrap(packed, tensor.shape, tensor._order, dtype)
+
+
+def _decodes_alike(tensor: QuantizedTensor, dtype: torch.dtype) -> bool:
+    """Whether decoding straight to `dtype` equals converting what the tensor decodes to now."""
+    if dtype == tensor.dtype:
+        return True
+    exact_now = tensor.dtype == torch.bfloat16 and tensor._packed.scheme.format.scale == "e8m0"
+    return dtype in operators.FLOAT_DTYPES and (exact_now or tensor.dtype.itemsize >= 4)
+
+
+@implements(aten._pin_memory.default)
+def _pin(func: Any, tensor: QuantizedTensor, *args: Any) -> Tensor:
+    packed = tensor._packed.map(lambda part: func(part, *args))
+    return wrap(packed, tensor.shape, tensor._order, tensor.dtype)
+
+
+@implements(aten.is_pinned.default)
+def _is_pinned(func: Any, tensor: QuantizedTensor, *args: Any) -> bool:
+    return all(func(part, *args) for part in tensor._packed.tensors())
+
+
+@implements(aten.record_stream.default)
+def _record_stream(func: Any, tensor: QuantizedTensor, stream: Any) -> None:
+    for part in tensor._packed.tensors():
+        func(part, stream)
+
+
+@implements(aten.copy_.default)
+def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False) -> Any:
+    """A source in the target's format and blocks is copied as it is; any other is quantized."""
+    if not isinstance(target, QuantizedTensor):
+        return NotImplemented
+    if target._copied_at is not None:
+        raise TypeError(
+            f"copy_ can't write through this view of a {type(target).__name__}, whose data is a "
+            "copy: write to the whole tensor, or to a clone() of the view"
+        )
+    old = target._packed
+    if isinstance(source, QuantizedTensor) and _same_blocks(source, target):
+        new = stored_as(source, target._order).with_layout(old.scheme)
+    else:
+        values = source._decode(source.dtype) if isinstance(source, QuantizedTensor) else source
+        values = values.to(target.device, target.dtype, non_blocking).expand(target.shape)
+        new = operators.cast_rows(as_matrix(values, target._order), old.scheme)
+    for part, value in zip(old.tensors(), new.tensors(), strict=True):
+        part.copy_(value, non_blocking)
+    target._writes.value += 1
+    return target
+
+
+def _same_blocks(source: QuantizedTensor, target: QuantizedTensor) -> bool:
+    if (source.shape, source.axis, source.format) != (target.shape, target.axis, target.format):
+        return False
+    have, need = source._packed.scheme.block, target._packed.scheme.block
+    if need[0] > 1:
+        return have == need and source._order == target._order
+    # Square blocks hold their scale in every row, so they are valid row blocks too.
+    return have == need or (have[0] > 1 and have[1] == need[1])

@@ -1,0 +1,56 @@
+"""`cat` and `stack`. Tensors of one format stay quantized if their scales can all be kept."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.classes import wrap
+from mxtensor.dispatch.tensor_ops.views import stored_as
+from mxtensor.quant_kernels.formats import PER_TENSOR, WHOLE
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.tensor import QuantizedTensor, implements
+
+aten = torch.ops.aten
+
+
+@implements(aten.cat.default)
+def _cat(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Any:
+    parts = [tensor for tensor in tensors if isinstance(tensor, QuantizedTensor)]
+    if (
+        len(parts) < len(tensors)
+        or len(set(map(_kind, parts))) > 1
+        or not _share_outer_scale(parts)
+    ):
+        return NotImplemented
+    first = parts[0]
+    shape = func([torch.empty(part.shape, device="meta") for part in parts], dim).shape
+    dim %= first.ndim
+    if dim != first.axis:
+        order = (dim, *(other for other in first._order if other != dim))
+        joined = Packed.joined([stored_as(part, order) for part in parts], 0)
+        return wrap(joined, shape, order, first.dtype)
+    side = first._packed.scheme.block[1]
+    if side == WHOLE or any(part.shape[dim] % side for part in parts[:-1]):
+        return NotImplemented
+    joined = Packed.joined([stored_as(part, first._order) for part in parts], 1)
+    return wrap(joined, shape, first._order, first.dtype)
+
+
+@implements(aten.stack.default)
+def _stack(func: Any, tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    func([torch.empty(tensor.shape, device="meta") for tensor in tensors], dim)
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+def _kind(tensor: QuantizedTensor) -> tuple[object, ...]:
+    block = tensor._packed.scheme.block
+    return tensor.format, block[1], block == PER_TENSOR, tensor.ndim, tensor.axis, tensor.dtype
+
+
+def _share_outer_scale(parts: Sequence[QuantizedTensor]) -> bool:
+    """A scale over the whole tensor is known to be equal, without a host sync, only in views."""
+    if parts[0]._packed.scheme.outer_block != PER_TENSOR:
+        return True
+    return all(part._writes is parts[0]._writes for part in parts)

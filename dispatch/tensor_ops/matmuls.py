@@ -1,0 +1,84 @@
+"""`mm`, `addmm`, `bmm` and their kin, which `matmul` and `F.linear` decompose into."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch.matmul import matmul
+from mxtensor.dispatch.operands import Operand
+from mxtensor.dispatch.tensor_ops.views import stored_as
+from mxtensor.tensor import QuantizedTensor, axis_last, implements
+
+aten = torch.ops.aten
+
+
+@implements(aten.mm.default, aten.bmm.default)
+def _mm(func: Any, a: Tensor, b: Tensor) -> Tensor:
+    _check(func, a, b)
+    return _product(a, b, a.dtype)
+
+
+@implements(aten.mv.default)
+def _mv(func: Any, a: Tensor, vector: Tensor) -> Tensor:
+    return _mm(aten.mm.default, a, vector.unsqueeze(1)).squeeze(1)
+
+
+@implements(aten.addmm.default, aten.baddbmm.default)
+def _addmm(
+    func: Any, bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1
+) -> Tensor:
+    _check(func, a, b, bias)
+    bias = bias._decode(bias.dtype) if isinstance(bias, QuantizedTensor) else bias
+    if a.ndim == 2 and bias.shape == b.shape[1:] and alpha == beta == 1:
+        return _product(a, b, a.dtype, bias.detach())
+    product = _product(a, b, torch.promote_types(a.dtype, torch.float32)) * alpha
+    bias = bias.expand(product.shape)
+    # As in PyTorch, a zero beta ignores the bias even where it is NaN.
+    return (product if beta == 0 else product.add(bias, alpha=beta)).to(a.dtype)
+
+
+def _check(func: Any, a: Tensor, b: Tensor, *others: Tensor) -> None:
+    name = func.overloadpacket.__name__
+    ndim = 3 if name.startswith("b") else 2
+    if (
+        a.ndim != ndim
+        or b.ndim != ndim
+        or a.shape[-1] != b.shape[-2]
+        or a.shape[:-2] != b.shape[:-2]
+    ):
+        batch = "B, " * (ndim - 2)
+        raise ValueError(
+            f"{name} can't multiply shapes {tuple(a.shape)} and {tuple(b.shape)}; "
+            f"it needs ({batch}M, K) and ({batch}K, N)"
+        )
+    for other in (b, *others):
+        if other.device != a.device:
+            raise ValueError(
+                f"{name} got tensors on {a.device} and {other.device}; move one with .to()"
+            )
+        if other.dtype != a.dtype:
+            raise TypeError(
+                f"{name} got dtypes {a.dtype} and {other.dtype}; convert one with .to()"
+            )
+
+
+def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    shape, batch = (*a.shape[:-1], b.shape[-1]), a.shape[0] if a.ndim == 3 else 1
+    if batch == 0:
+        return torch.empty(shape, dtype=dtype, device=a.device)
+    # Autograd multiplies a plain gradient by a saved operand, which only emulation can do. A
+    # forced backend that ran the forward must not fail here.
+    mixed = isinstance(a, QuantizedTensor) != isinstance(b, QuantizedTensor)
+    backend = "emulated" if mixed and torch._C._current_autograd_node() is not None else None
+    operands = _operand(a, a.ndim - 1), _operand(b, b.ndim - 2)
+    return matmul(*operands, dtype, bias=bias, batch=batch, backend=backend).view(shape)
+
+
+def _operand(tensor: Tensor, k_dim: int) -> Operand:
+    if isinstance(tensor, QuantizedTensor):
+        if tensor.axis >= tensor.ndim - 2:
+            order = axis_last(tensor.ndim, tensor.axis)
+            return Operand(stored_as(tensor, order), transposed=tensor.axis != k_dim)
+        tensor = tensor._decode(tensor.dtype)
+    return Operand(tensor.flatten(0, -2), transposed=k_dim != tensor.ndim - 1)

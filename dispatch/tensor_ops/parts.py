@@ -1,0 +1,135 @@
+"""Ops that pick, repeat or reorder elements. Those that keep blocks whole stay quantized.
+
+Off the blocked axis, each runs the real op on a tensor of row numbers and gathers those rows.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.classes import wrap
+from mxtensor.dispatch.tensor_ops.views import (
+    gather_rows,
+    result_shape,
+    row_numbers,
+    view_of,
+)
+from mxtensor.tensor import QuantizedTensor, axis_last, implements
+
+aten = torch.ops.aten
+
+
+def _picked(tensor: QuantizedTensor, numbers: Tensor, axis: int, *, view: bool) -> Tensor:
+    shape, order = list(numbers.shape), axis_last(numbers.ndim, axis)
+    shape[axis] = tensor.shape[tensor.axis]
+    packed = gather_rows(tensor, numbers, order)
+    if view:
+        return view_of(tensor, packed, shape, order)
+    # Scales over the whole tensor were not gathered, and a new tensor must own all of its parts.
+    shared = (tensor._scales, tensor._tensor_scale)
+    packed = packed.map(lambda part: part.clone() if any(part is s for s in shared) else part)
+    return wrap(packed, shape, order, tensor.dtype)
+
+
+def _on_axis(tensor: QuantizedTensor, dim: int) -> bool:
+    if not -tensor.ndim <= dim < tensor.ndim:
+        raise IndexError(f"dimension {dim} is out of range for a {tensor.ndim}-D tensor")
+    return dim % tensor.ndim == tensor.axis
+
+
+@implements(aten.slice.Tensor)
+def _slice(
+    func: Any,
+    tensor: QuantizedTensor,
+    dim: int = 0,
+    start: int | None = None,
+    end: int | None = None,
+    step: int = 1,
+) -> Any:
+    shape, packed = result_shape(func, tensor, dim, start, end, step), tensor._packed
+    if shape == tensor.shape:
+        return view_of(tensor, packed, shape, tensor._order)
+    if not _on_axis(tensor, dim):
+        return _picked(
+            tensor, func(row_numbers(tensor), dim, start, end, step), tensor.axis, view=True
+        )
+    first = packed.length - result_shape(func, tensor, dim, start)[dim]
+    last = first + shape[dim]
+    if step != 1 or not (packed.cuts_between_blocks(first) and packed.cuts_between_blocks(last)):
+        return NotImplemented
+    return view_of(tensor, packed.columns(first, last), shape, tensor._order)
+
+
+@implements(aten.select.int)
+def _select(func: Any, tensor: QuantizedTensor, dim: int, index: int) -> Any:
+    if _on_axis(tensor, dim):
+        return NotImplemented
+    axis = tensor.axis - (dim % tensor.ndim < tensor.axis)
+    return _picked(tensor, func(row_numbers(tensor), dim, index), axis, view=True)
+
+
+@implements(aten.unbind.int)
+def _unbind(func: Any, tensor: QuantizedTensor, dim: int = 0) -> Any:
+    if _on_axis(tensor, dim):
+        return NotImplemented
+    return [_select(aten.select.int, tensor, dim, index) for index in range(tensor.shape[dim])]
+
+
+@implements(aten.split.Tensor, aten.split_with_sizes.default)
+def _split(func: Any, tensor: QuantizedTensor, sizes: Any, dim: int = 0) -> Any:
+    pieces = func(torch.empty(tensor.shape, device="meta"), sizes, dim)
+    cuts = [0, *itertools.accumulate(piece.shape[dim] for piece in pieces)]
+    if _on_axis(tensor, dim) and not all(map(tensor._packed.cuts_between_blocks, cuts)):
+        return NotImplemented
+    return [_slice(aten.slice.Tensor, tensor, dim, *ends) for ends in itertools.pairwise(cuts)]
+
+
+@implements(aten.expand.default)
+def _expand(func: Any, tensor: QuantizedTensor, sizes: Sequence[int], **kwargs: Any) -> Any:
+    shape = list(result_shape(func, tensor, sizes))
+    if shape == list(tensor.shape):
+        return view_of(tensor, tensor._packed, shape, tensor._order)
+    axis = tensor.axis + len(shape) - tensor.ndim
+    if shape[axis] != tensor.shape[tensor.axis]:
+        return NotImplemented
+    shape[axis] = 1
+    return _picked(tensor, row_numbers(tensor).expand(shape), axis, view=True)
+
+
+@implements(aten.index_select.default)
+def _index_select(func: Any, tensor: Tensor, dim: int, index: Tensor) -> Any:
+    if not isinstance(tensor, QuantizedTensor) or _on_axis(tensor, dim):
+        return NotImplemented
+    return _picked(tensor, func(row_numbers(tensor), dim, index), tensor.axis, view=False)
+
+
+@implements(aten.embedding.default)
+def _embedding(func: Any, table: Tensor, ids: Tensor, *args: Any) -> Any:
+    if not isinstance(table, QuantizedTensor) or (table.ndim, table.axis) != (2, 1):
+        return NotImplemented
+    return _picked(table, func(row_numbers(table), ids), ids.ndim, view=False)
+
+
+@implements(aten.index.Tensor)
+def _index(func: Any, tensor: Tensor, indices: Sequence[Tensor | None]) -> Any:
+    if not isinstance(tensor, QuantizedTensor):
+        return NotImplemented
+    indexed: list[int] = []
+    dim = 0
+    for index in indices:
+        is_mask = index is not None and index.dtype in (torch.bool, torch.uint8)
+        span = index.ndim if index is not None and is_mask else 1
+        indexed += [] if index is None else range(dim, dim + span)
+        dim += span
+    if tensor.axis in indexed:
+        return NotImplemented
+    numbers = func(row_numbers(tensor), indices)
+    # Adjacent indices put their result in place; scattered ones put it first.
+    adjacent = indexed[-1] - indexed[0] + 1 == len(indexed)
+    if adjacent and tensor.axis < indexed[0]:
+        return _picked(tensor, numbers, tensor.axis, view=False)
+    after = [dim for dim in range(tensor.axis + 1, tensor.ndim) if dim not in indexed]
+    return _picked(tensor, numbers, numbers.ndim - 1 - len(after), view=False)

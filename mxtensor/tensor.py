@@ -1,0 +1,274 @@
+"""What `MXTensor` and `Float8Tensor` share: a `Packed` matrix behind an ordinary tensor's shape."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NoReturn, TypeVar
+
+import torch
+from torch import Tensor
+from torch._export.wrappers import mark_subclass_constructor_exportable_experimental
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from mxtensor.quant_kernels import operators
+from mxtensor.quant_kernels.formats import PER_TENSOR
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import parse_scheme
+
+Handler = Callable[..., Any]
+Q = TypeVar("Q", bound="QuantizedTensor")
+
+
+@dataclass(eq=False)
+class WriteCount:
+    """How often `copy_` has written to a storage. Its views share the one object."""
+
+    value: int = 0
+
+
+class QuantizedTensor(Tensor):
+    """A wrapper subclass that always reports contiguous strides.
+
+    `_order` lists its dimensions as they are stored. The last is the blocked axis and the others,
+    flattened, are the matrix's rows; so a permutation moves no data.
+    """
+
+    _ops: ClassVar[dict[Any, Handler]] = {}
+    _codes: Tensor
+    _scales: Tensor
+    _tensor_scale: Tensor | None
+    _scheme_key: str
+    _order: tuple[int, ...]
+    _writes: WriteCount
+    _copied_at: int | None
+    """For a view that had to copy its data: the source's write count at that time."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(
+        cls: type[Q], codes: Tensor, shape: Sequence[int], dtype: torch.dtype, *_: Any
+    ) -> Q:
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+
+    # Takes only tensors and constants, so that `torch.export` can record the call.
+    @mark_subclass_constructor_exportable_experimental
+    def __init__(
+        self,
+        codes: Tensor,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        scales: Tensor,
+        tensor_scale: Tensor | None,
+        scheme_key: str,
+        order: Sequence[int],
+    ) -> None:
+        self._codes, self._scales, self._tensor_scale = codes, scales, tensor_scale
+        self._scheme_key, self._order = scheme_key, tuple(order)
+        self._writes, self._copied_at = WriteCount(), None
+
+    @property
+    def format(self) -> str:
+        """The format's name."""
+        return parse_scheme(self._scheme_key).format.name
+
+    @property
+    def axis(self) -> int:
+        """The dimension that blocks lie along."""
+        return self._order[-1]
+
+    @property
+    def qdata(self) -> Tensor:
+        """The elements as stored. Their padding and packing are not promised."""
+        packed = self._packed
+        element = packed.scheme.format.element
+        return (
+            packed.codes.view(element.dtype or torch.uint8) if element.bits == 8 else packed.codes
+        )
+
+    @property
+    def scale(self) -> Tensor:
+        """The scales as stored. Their padding and layout are not promised."""
+        packed = self._packed
+        return packed.scales.view(packed.scheme.format.scale_dtype)
+
+    def block_scales(self) -> Tensor:
+        """The scales in this tensor's shape, with one entry per block along `axis`.
+
+        A scale over the whole tensor has size 1 in every dimension.
+        """
+        packed = self._packed
+        scales = packed.scale_matrix().clone()
+        if packed.scheme.block == PER_TENSOR:
+            return scales.reshape([1] * self.ndim)
+        return self._in_logical_order(scales).contiguous().view(packed.scheme.format.scale_dtype)
+
+    def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The values as a plain tensor, saturated to `dtype`. Gradients pass straight through."""
+        dtype = self.dtype if dtype is None else dtype
+        if dtype not in operators.FLOAT_DTYPES:
+            raise TypeError(f"can't dequantize to {dtype}; choose from {operators.FLOAT_DTYPES}")
+        return straight_through(self, lambda: self._decode(dtype))
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        self._refuse_write("assigning to .data")
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._refuse_write("item assignment")
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
+        scheme = parse_scheme(self._scheme_key)
+        details = [scheme.label, f"shape={tuple(self.shape)}", f"dtype={self.dtype}"]
+        details += [f"axis={self.axis}"] + ["swizzled"] * scheme.swizzled
+        details += [f"device='{self.device}'"] * (self.device.type != "cpu")
+        details += ["requires_grad=True"] * self.requires_grad
+        summary = f"{type(self).__name__}({', '.join(details)})"
+        if self.is_meta or type(self._codes) is not Tensor or self._is_stale:
+            return summary
+        return f"{summary}\n{self._decode(self.dtype)}"
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        from mxtensor import storage  # It builds the subclasses of this class.
+
+        return storage.restore, (storage.state_of(self),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        restore, (state,) = self.__reduce_ex__(None)
+        twin: Tensor = restore(tree_map_only(Tensor, Tensor.clone, state))
+        twin.grad = None if not self.is_leaf or self.grad is None else self.grad.clone()
+        return twin
+
+    def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
+        names = ["_codes", "_scales"] + ["_tensor_scale"] * (self._tensor_scale is not None)
+        return names, (self._scheme_key, self._order, self.dtype)
+
+    @classmethod
+    def __tensor_unflatten__(
+        cls: type[Q], inner: dict[str, Tensor], metadata: Any, shape: Sequence[int], stride: Any
+    ) -> Q:
+        key, order, dtype = metadata
+        return cls(
+            inner["_codes"], shape, dtype, inner["_scales"], inner.get("_tensor_scale"), key, order
+        )
+
+    def __coerce_tangent_metadata__(self) -> Tensor:
+        """Tells the compiler that the gradient of a quantized tensor is a plain one."""
+        tangent = self._codes.new_empty(self.shape, dtype=self.dtype)
+        # It goes on to ask the result for its inner tensors.
+        vars(tangent)["__tensor_flatten__"] = lambda: ([], None)
+        return tangent
+
+    def _stable_hash_for_caching(self) -> str:
+        names, metadata = self.__tensor_flatten__()
+        inner = [(getattr(self, name).shape, getattr(self, name).stride()) for name in names]
+        return repr((type(self), metadata, self.shape, self.device, self.requires_grad, inner))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
+            # A view shares its base's version counter, which an inference tensor can't hold.
+            with torch.inference_mode(False), torch._C._AutoDispatchBelowAutograd():
+                return _dispatch(func, args, kwargs or {})
+        return _dispatch(func, args, kwargs or {})
+
+    @property
+    def _is_stale(self) -> bool:
+        return self._copied_at is not None and self._copied_at != self._writes.value
+
+    @property
+    def _packed(self) -> Packed:
+        if self._is_stale:
+            raise RuntimeError(
+                f"this part of a {type(self).__name__} was taken before copy_ overwrote the whole; "
+                "take it again, or clone() it first to keep the old values"
+            )
+        scheme, length = parse_scheme(self._scheme_key), self.shape[self.axis]
+        return Packed(self._codes, self._scales, self._tensor_scale, scheme, length)
+
+    def _in_logical_order(self, matrix: Tensor) -> Tensor:
+        """Give a matrix with one row per stored row this tensor's dimensions."""
+        stored = matrix.reshape(*(self.shape[dim] for dim in self._order[:-1]), matrix.shape[1])
+        return stored.movedim(tuple(range(self.ndim)), self._order)
+
+    def _decode(self, dtype: torch.dtype) -> Tensor:
+        if self._order == (*range(1, self.ndim), 0) and self.ndim > 1:
+            return operators.decode(self._packed, dtype, transpose=True).view(self.shape)
+        return self._in_logical_order(operators.decode(self._packed, dtype)).contiguous()
+
+    def _refuse_write(self, what: str) -> NoReturn:
+        raise TypeError(
+            f"{what} would write to a {type(self).__name__}, which only copy_ can do: "
+            "change its dequantize() instead, then copy_ the result back or quantize again"
+        )
+
+
+def implements(*ops: Any) -> Callable[[Handler], Handler]:
+    """Register a handler, called with the op and its arguments. NotImplemented means decode."""
+
+    def register(handler: Handler) -> Handler:
+        QuantizedTensor._ops.update(dict.fromkeys(ops, handler))
+        return handler
+
+    return register
+
+
+def axis_last(ndim: int, axis: int) -> tuple[int, ...]:
+    """The storage order that keeps the other dimensions in sequence."""
+    return (*(dim for dim in range(ndim) if dim != axis), axis)
+
+
+def as_matrix(values: Tensor, order: Sequence[int]) -> Tensor:
+    stored = values.permute(*order)
+    return stored.flatten(0, -2) if stored.ndim > 1 else stored[None]
+
+
+def straight_through(source: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """The result of `compute`, whose gradient goes to `source` unchanged."""
+    if not (source.requires_grad and torch.is_grad_enabled()):
+        return compute()
+    result: Tensor = _StraightThrough.apply(source, compute)
+    return result
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        # Detached, since autograd forbids in-place changes to a view made inside a Function.
+        return compute().detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        return grads[0], None
+
+
+def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    handler = QuantizedTensor._ops.get(func)
+    result = handler(func, *args, **kwargs) if handler else NotImplemented
+    if handler is None:
+        _check_read_only(func, args, kwargs)
+        # Under inference_mode, ops such as linear and reshape arrive here undecomposed.
+        result = func.decompose(*args, **kwargs)
+    if result is not NotImplemented:
+        return result
+    args, kwargs = tree_map_only(QuantizedTensor, lambda t: t._decode(t.dtype), (args, kwargs))
+    return func(*args, **kwargs)
+
+
+def _check_read_only(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    for position, parameter in enumerate(func._schema.arguments):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            given = args[position] if position < len(args) else kwargs.get(parameter.name)
+            for target in tree_leaves(given):
+                if isinstance(target, QuantizedTensor):
+                    target._refuse_write(str(func))

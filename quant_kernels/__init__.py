@@ -1,0 +1,1 @@
+"""Formats, scale layouts, the PyTorch reference and the Triton kernels. Plain tensors only."""

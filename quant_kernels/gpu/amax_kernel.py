@@ -1,0 +1,84 @@
+"""The first pass of casts whose scales cover a whole row or tensor."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor.quant_kernels.gpu import tiles
+from mxtensor.quant_kernels.gpu.elements import as_bits
+from mxtensor.quant_kernels.gpu.scales import largest
+from mxtensor.quant_kernels.scheme import ceil_div
+
+
+@triton.jit
+def load_tile(
+    x_ptr: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+) -> tl.tensor:
+    inside = (row < rows)[:, None] & (column < columns)[None, :]
+    return tl.load(x_ptr + row.to(tl.int64)[:, None] * stride + column[None, :], inside, 0.0)
+
+
+@triton.jit
+def raise_maxima(pointer: tl.tensor, amax: tl.tensor, mask: tl.tensor) -> None:
+    """Magnitudes order like their bits, with NaN on top."""
+    bits = as_bits(amax.to(tl.float32))
+    tl.atomic_max(pointer.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
+
+
+@triton.jit(do_not_specialize=["rows"])
+def amax_kernel(
+    x_ptr: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    maxima_ptr: tl.tensor,
+    prior_ptr: tl.tensor,
+    BY_ROW: tl.constexpr,
+    BY_COLUMN: tl.constexpr,
+    OVERALL: tl.constexpr,
+    R: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    if prior_ptr is not None:
+        if tl.load(prior_ptr) > 0:
+            return
+    # Backwards: the end of the tensor is still in L2 now, and its start will be for the cast.
+    index, across = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(columns, C)
+    row, column = index // across * R + tl.arange(0, R), index % across * C + tl.arange(0, C)
+    magnitudes = tl.abs(load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32))
+    if BY_ROW:
+        raise_maxima(maxima_ptr + 1 + row, largest(magnitudes, 1), row < rows)
+    if BY_COLUMN:
+        raise_maxima(maxima_ptr + 1 + rows + column, largest(magnitudes, 0), column < columns)
+    if OVERALL:
+        raise_maxima(maxima_ptr, largest(magnitudes, None), None)
+
+
+def maxima(x: Tensor, by_row: bool, by_column: bool, overall: bool, prior: Tensor | None) -> Tensor:
+    """One buffer: the tensor's maximum, then its rows', then its columns'. A positive `prior`
+    makes the pass unnecessary and leaves zeros.
+    """
+    rows, columns = x.shape
+    buffer = x.new_zeros(1 + (rows + columns) * (by_row or by_column), dtype=torch.float32)
+    tile = tiles.AMAX
+    amax_kernel[(ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns),)](
+        x,
+        x.stride(0),
+        rows,
+        columns,
+        buffer,
+        prior,
+        by_row,
+        by_column,
+        overall,
+        tile.rows,
+        tile.columns,
+        num_warps=tile.warps,
+    )
+    return buffer

@@ -1,0 +1,88 @@
+"""The decode, into a matrix or its transpose."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor.quant_kernels.gpu import tiles
+from mxtensor.quant_kernels.gpu.elements import decode as decode_elements
+from mxtensor.quant_kernels.gpu.elements import from_fp8, load_codes
+from mxtensor.quant_kernels.gpu.scales import decode_e8m0, scale_offsets, times_blocks
+from mxtensor.quant_kernels.gpu.spec import spec_of
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import ceil_div
+
+
+@triton.jit
+def decode_kernel(
+    codes_ptr: tl.tensor,
+    scales_ptr: tl.tensor,
+    tensor_scale_ptr: tl.tensor,
+    out_ptr: tl.tensor,
+    rows: tl.tensor,
+    length: tl.tensor,
+    width: tl.tensor,
+    S: tl.constexpr,
+    LIMIT: tl.constexpr,
+    TRANSPOSE: tl.constexpr,
+    R: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    B: tl.constexpr = S.block_columns
+    ELEMENT: tl.constexpr = S.element
+    across = tl.cdiv(length, C)
+    row = (tl.program_id(0) // across * R).to(tl.int64) + tl.arange(0, R)
+    left = tl.program_id(0) % across * C
+    codes = load_codes(codes_ptr, row, left, rows, width, C, ELEMENT.bits)
+    unscaled = decode_elements(codes, ELEMENT)
+
+    if S.block_rows == 0:
+        values = unscaled * tl.load(scales_ptr)
+    elif B == 0:
+        values = unscaled * tl.load(scales_ptr + row[:, None], (row < rows)[:, None], 0.0)
+    else:
+        block = left // B + tl.arange(0, C // B)
+        offsets = scale_offsets(row, block, width // B, S.swizzled)
+        scales = tl.load(
+            scales_ptr + offsets, (row < rows)[:, None] & (block < width // B)[None, :], 0
+        )
+        if S.scale == "e8m0":
+            scales = decode_e8m0(scales.to(tl.int32))
+        elif S.scale == "e4m3":
+            scales = from_fp8(scales, MANTISSA_BITS=3)
+        values = times_blocks(unscaled, scales)
+    if tensor_scale_ptr is not None:
+        values *= tl.load(tensor_scale_ptr)
+
+    saturated = tl.clamp(values, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
+    if ELEMENT.is_fp8 and ELEMENT.mantissa_bits == 2:
+        saturated = tl.where(tl.abs(unscaled) > ELEMENT.max, values, saturated)
+    column = left + tl.arange(0, C)
+    if TRANSPOSE:
+        out_ptr += row[:, None] + column.to(tl.int64)[None, :] * rows
+    else:
+        out_ptr += row[:, None] * length + column[None, :]
+    tl.store(out_ptr, saturated, (row < rows)[:, None] & (column < length)[None, :])
+
+
+def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tensor:
+    rows, length, tile = packed.rows, packed.length, tiles.DECODE
+    out = packed.codes.new_empty((length, rows) if transpose else (rows, length), dtype=dtype)
+    with torch.cuda.device_of(out):
+        decode_kernel[(ceil_div(rows, tile.rows) * ceil_div(length, tile.columns),)](
+            packed.codes.contiguous(),
+            packed.scales.contiguous(),
+            packed.tensor_scale,
+            out,
+            rows,
+            length,
+            packed.width,
+            spec_of(packed.scheme),
+            torch.finfo(dtype).max,
+            transpose,
+            tile.rows,
+            tile.columns,
+            num_warps=tile.warps,
+        )
+    return out

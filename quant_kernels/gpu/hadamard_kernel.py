@@ -1,0 +1,45 @@
+"""The random Hadamard transform over groups of 16 rows."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mxtensor.quant_kernels.gpu import tiles
+from mxtensor.quant_kernels.gpu.amax_kernel import load_tile
+from mxtensor.quant_kernels.reference import HADAMARD_SIGNS, HADAMARD_SIZE
+from mxtensor.quant_kernels.scheme import ceil_div
+
+
+@triton.jit(do_not_specialize=["rows"])
+def hadamard_kernel(
+    x_ptr: tl.tensor,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    out_ptr: tl.tensor,
+    SIGNS: tl.constexpr,
+    C: tl.constexpr,
+) -> None:
+    across, member = tl.cdiv(columns, C), tl.arange(0, 16)
+    row = tl.program_id(0) // across * 16 + member
+    column = tl.program_id(0) % across * C + tl.arange(0, C)
+    tile = load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32)
+    groups = tl.trans(tile * tl.where((SIGNS >> member) & 1 == 1, -0.25, 0.25)[:, None])
+    for _ in tl.static_range(4):
+        even, odd = tl.split(tl.reshape(groups, (C, 8, 2)))
+        groups = tl.reshape(tl.permute(tl.join(even + odd, even - odd), (0, 2, 1)), (C, 16))
+    out_ptr += row.to(tl.int64)[:, None] * columns + column[None, :]
+    tl.store(out_ptr, tl.trans(groups), (column < columns)[None, :])
+
+
+def hadamard(x: Tensor) -> Tensor:
+    x = x if x.stride(1) == 1 else x.contiguous()
+    rows, columns = x.shape
+    groups, tile = ceil_div(rows, HADAMARD_SIZE), tiles.HADAMARD
+    out = x.new_empty(groups * HADAMARD_SIZE, columns)
+    with torch.cuda.device_of(x):
+        hadamard_kernel[(groups * ceil_div(columns, tile.columns),)](
+            x, x.stride(0), rows, columns, out, HADAMARD_SIGNS, tile.columns, num_warps=tile.warps
+        )
+    return out

@@ -1,0 +1,227 @@
+"""The casts as `torch.library` operators, which pick Triton or the reference for each device.
+
+Compiled graphs call these same operators, so they give the same bytes and the same trace as eager
+code. They use the low-level registration API, which costs a fraction of `custom_op` per call.
+"""
+
+import functools
+import importlib
+import importlib.util
+import typing
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.quant_kernels import reference
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import Scheme, parse_scheme, round_up
+from mxtensor.quant_kernels.trace import Event, record
+
+FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+_library = torch.library.Library("mxtensor", "DEF")
+
+
+def define_operator(
+    schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
+) -> None:
+    """Register `torch.ops.mxtensor.<name>`, with one implementation for every device."""
+    name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    # The results carry no gradient: the callers' autograd Functions define it.
+    _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"mxtensor::{name}", fake, lib=_library)
+
+
+def cast(
+    x: Tensor,
+    rowwise: Scheme | None,
+    columnwise: Scheme | None = None,
+    seed: Tensor | None = None,
+    prior_amax: Tensor | None = None,
+) -> tuple[Packed | None, Packed | None, Tensor | None]:
+    """Quantize a matrix along its rows, its columns (stored transposed) or both.
+
+    A positive `prior_amax` sets per-tensor scales in place of the tensor's own maximum, which
+    then comes back as the third result.
+    """
+    if rowwise is None and columnwise is None:
+        return None, None, None
+    keys = (rowwise.key if rowwise else None, columnwise.key if columnwise else None)
+    parts = list(torch.ops.mxtensor.cast.default(x.detach(), *keys, seed, prior_amax))
+    by_rows = _take_packed(parts, rowwise, x.shape[1])
+    by_columns = _take_packed(parts, columnwise, x.shape[0])
+    return by_rows, by_columns, parts[0] if parts else None
+
+
+def cast_rows(x: Tensor, scheme: Scheme) -> Packed:
+    """Quantize a matrix along its rows, drawing a seed if the scheme needs one."""
+    seed = draw_seeds(1, x.device) if scheme.stochastic else None
+    return typing.cast(Packed, cast(x, scheme, seed=seed)[0])
+
+
+def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tensor:
+    """The values of a quantized matrix, or of its transpose, saturated to `dtype`."""
+    key, length = packed.scheme.key, packed.length
+    values: Tensor = torch.ops.mxtensor.decode.default(*packed[:3], key, length, dtype, transpose)
+    return values
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """Rotate each group of 16 rows by a fixed random Hadamard matrix."""
+    rotated: Tensor = torch.ops.mxtensor.hadamard.default(x.detach())
+    return rotated
+
+
+def draw_seeds(count: int, device: torch.device) -> Tensor:
+    """Seeds for stochastic rounding, from the device's default generator."""
+    # The compiler never merges two `empty` calls, so it can't merge two draws either.
+    seeds: Tensor = torch.ops.mxtensor.draw_seeds.default(torch.empty(count, device=device))
+    return seeds
+
+
+@functools.cache
+def cast_backend(device: torch.device) -> tuple[str, str]:
+    """The name of what casts on this device, and why if that is not Triton."""
+    if device.type != "cuda" or torch.version.hip:
+        return "reference", "the Triton kernels need an NVIDIA GPU"
+    if torch.cuda.get_device_capability(device) < (8, 9):
+        return "reference", "the Triton kernels need FP8 conversions (sm_89 or later)"
+    if importlib.util.find_spec("triton") is None:
+        return "reference", "Triton is not installed"
+    return "triton", ""
+
+
+@functools.cache
+def _kernels(device: torch.device) -> ModuleType:
+    if cast_backend(device)[0] == "reference":
+        return reference
+    return importlib.import_module("mxtensor.quant_kernels.gpu")
+
+
+def _event(op: str, device: torch.device, shape: tuple[int, ...], **details: Any) -> Event:
+    backend, reason = cast_backend(device)
+    return Event(op=op, backend=backend, reason=reason, shapes=(tuple(shape),), **details)
+
+
+def _take_packed(parts: list[Tensor], scheme: Scheme | None, length: int) -> Packed | None:
+    if scheme is None:
+        return None
+    codes, scales = parts.pop(0), parts.pop(0)
+    tensor_scale = parts.pop(0) if scheme.format.scale == "e4m3" else None
+    return Packed(codes, scales, tensor_scale, scheme.stored, length)
+
+
+def _narrowed(x: Tensor) -> Tensor:
+    """fp64 goes through fp32, where a finite value must stay finite."""
+    if x.dtype != torch.float64:
+        return x
+    limit = torch.finfo(torch.float32).max
+    return torch.where(x.isinf(), x, x.clamp(-limit, limit)).float()
+
+
+def _run_cast(
+    x: Tensor,
+    rowwise: str | None,
+    columnwise: str | None,
+    seed: Tensor | None,
+    prior_amax: Tensor | None,
+) -> list[Tensor]:
+    schemes = [parse_scheme(key) if key else None for key in (rowwise, columnwise)]
+    if seed is None and any(scheme and scheme.stochastic for scheme in schemes):
+        raise ValueError("stochastic rounding needs a seed")
+
+    def describe() -> Event:
+        role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
+        formats = tuple(s.label + " folded" * s.folded for s in schemes if s)
+        return _event("cast", x.device, x.shape, role=role, formats=formats)
+
+    with record(describe):
+        kernels = _kernels(x.device) if x.numel() else reference
+        results, amax = kernels.cast(_narrowed(x), *schemes, seed, prior_amax)
+    if amax is None:
+        return [part for packed in results for part in packed.tensors()]
+    # A scale from earlier maxima must still report this tensor's NaN or Inf.
+    finite = amax.isfinite()
+    results = [p._replace(scales=torch.where(finite, p.scales, torch.nan)) for p in results]
+    return [*(part for packed in results for part in packed.tensors()), amax]
+
+
+def _fake_cast(
+    x: Tensor,
+    rowwise: str | None,
+    columnwise: str | None,
+    seed: Tensor | None,
+    prior_amax: Tensor | None,
+) -> list[Tensor]:
+    rows, columns = x.shape
+    parts = Packed.empty(x, parse_scheme(rowwise), rows, columns).tensors() if rowwise else []
+    if columnwise:
+        parts += Packed.empty(x, parse_scheme(columnwise), columns, rows).tensors()
+    return parts if prior_amax is None else [*parts, x.new_empty((1, 1), dtype=torch.float32)]
+
+
+def _run_decode(
+    codes: Tensor,
+    scales: Tensor,
+    tensor_scale: Tensor | None,
+    scheme: str,
+    length: int,
+    dtype: torch.dtype,
+    transpose: bool,
+) -> Tensor:
+    packed = Packed(codes, scales, tensor_scale, parse_scheme(scheme), length)
+    shape, device = (packed.rows, length), codes.device
+    with record(lambda: _event("decode", device, shape, formats=(packed.scheme.label,))):
+        kernels = _kernels(device) if codes.numel() else reference
+        narrow = torch.float32 if dtype == torch.float64 else dtype
+        values: Tensor = kernels.decode(packed, narrow, transpose)
+        return values.to(dtype)
+
+
+def _fake_decode(
+    codes: Tensor,
+    scales: Tensor,
+    tensor_scale: Tensor | None,
+    scheme: str,
+    length: int,
+    dtype: torch.dtype,
+    transpose: bool,
+) -> Tensor:
+    shape = (length, codes.shape[0]) if transpose else (codes.shape[0], length)
+    return codes.new_empty(shape, dtype=dtype)
+
+
+def _run_hadamard(x: Tensor) -> Tensor:
+    with record(lambda: _event("hadamard", x.device, x.shape)):
+        kernels = _kernels(x.device) if x.numel() else reference
+        rotated: Tensor = kernels.hadamard(_narrowed(x))
+        return rotated.to(x.dtype)
+
+
+define_operator(
+    "cast(Tensor x, str? rowwise, str? columnwise, Tensor? seed, Tensor? prior_amax) -> Tensor[]",
+    _run_cast,
+    _fake_cast,
+)
+define_operator(
+    "decode(Tensor codes, Tensor scales, Tensor? tensor_scale, str scheme, SymInt length, "
+    "ScalarType dtype, bool transpose) -> Tensor",
+    _run_decode,
+    _fake_decode,
+)
+define_operator(
+    "hadamard(Tensor x) -> Tensor",
+    _run_hadamard,
+    lambda x: x.new_empty(round_up(x.shape[0], reference.HADAMARD_SIZE), x.shape[1]),
+)
+# An operator of our own, because Inductor would swap `randint` for its own generator.
+define_operator(
+    "draw_seeds(Tensor like) -> Tensor",
+    lambda like: torch.randint(2**32, like.shape, device=like.device),
+    lambda like: torch.empty_like(like, dtype=torch.int64),
+    torch.Tag.nondeterministic_seeded,
+)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("tests.helpers", "tests.dispatch.strict_scaled_mm")
+
+_NEEDS = {"gpu": (8, 9), "blackwell": (10, 0)}
+
+
+def pytest_collection_modifyitems(items):
+    has_nvidia = torch.cuda.is_available() and not torch.version.hip
+    capability = torch.cuda.get_device_capability() if has_nvidia else (0, 0)
+    for item in items:
+        for marker, needed in _NEEDS.items():
+            if item.get_closest_marker(marker) and capability < needed:
+                item.add_marker(
+                    pytest.mark.skip(reason=f"needs an NVIDIA GPU of {needed} or later")
+                )
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _fresh_state():
+    torch.manual_seed(0)
+    torch._dynamo.reset()
+
+
+@pytest.fixture
+def pretend(monkeypatch):
+    """Make every device look like an NVIDIA card, whose scaled matmuls are the strict double."""
+    from mxtensor.dispatch import device
+    from tests.dispatch.strict_scaled_mm import StrictScaledMM
+
+    def install(capability, vendor="nvidia"):
+        facts = device.DeviceFacts(
+            vendor=vendor, name="card", capability=capability, cuda_version=(13, 0)
+        )
+        double = StrictScaledMM(capability)
+        monkeypatch.setattr(device, "_probe", lambda _: facts)
+        monkeypatch.setattr(torch, "_scaled_mm", double.v1)
+        monkeypatch.setattr(torch.nn.functional, "scaled_mm", double.v2)
+        return double
+
+    return install

@@ -1,0 +1,127 @@
+import threading
+
+import pytest
+import torch
+import torch.nn.functional as F
+from expecttest import assert_expected_inline
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import mxtensor as mx
+from tests.helpers import assert_same, matmuls, relative_error, varied
+from tests.mxtensor.test_casts import every_cast
+
+CALLS = {
+    "mm": lambda a, w, bias: torch.mm(a[0], w[0].t()),
+    "off-axis": lambda a, w, bias: a[0].t() @ a[1],
+    "vector": lambda a, w, bias: w[0] @ a[0, 0],
+    "addmm": lambda a, w, bias: torch.addmm(bias, a[0], w[0].t(), alpha=0.5, beta=-2),
+    "no beta": lambda a, w, bias: torch.addmm(bias * torch.nan, a[0], w[0].t(), beta=0),
+    "bmm": lambda a, w, bias: torch.bmm(a, w.mT),
+    "baddbmm": lambda a, w, bias: torch.baddbmm(bias, a, w.mT),
+    "broadcast": lambda a, w, bias: a[:, None] @ w.mT,
+    "linear": lambda a, w, bias: F.linear(a, w[1], bias),
+    "sliced linear": lambda a, w, bias: F.linear(a[:, 1:], w[1]),
+    "plain input": lambda a, w, bias: F.linear(a.dequantize()[:, 1:], w[1], bias),
+}
+
+
+@every_cast
+@pytest.mark.parametrize("inference", [False, True])
+def test_matmuls_equal_those_of_the_decoded_values(cast, inference, device):
+    a, w, bias = (
+        cast(varied(2, 8, 80, device=device)),
+        cast(varied(2, 20, 80, device=device)),
+        varied(20, device=device),
+    )
+    for name, call in CALLS.items():
+        with mx.trace() as log, torch.inference_mode(inference):
+            got = call(a, w, bias)
+        want = call(a.dequantize(), w.dequantize(), bias)
+        assert type(got) is torch.Tensor
+        assert len(matmuls(log)) == 1, name
+        # FP8 tensor cores keep fewer bits of a partial sum than fp32 does.
+        assert relative_error(got, want) < (1e-5 if device == "cpu" else 1e-3), name
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("format", ["mxfp8", "nvfp4"])
+def test_the_product_has_the_operands_dtype_and_never_folds(format, dtype, device):
+    a, w = (mx.to_mx(varied(n, 96, dtype=dtype, device=device, spread=1), format) for n in (7, 20))
+    want = a.dequantize(torch.float64) @ w.dequantize(torch.float64).t()
+    with mx.trace() as log:
+        got = a @ w.t()
+    assert got.dtype == dtype
+    assert relative_error(got, want) < max(torch.finfo(dtype).eps, 1e-6)
+    assert matmuls(log)[0].formats == (format, format)
+
+
+def test_gradients_are_plain_and_straight_through(device):
+    a, w = (varied(n, 64, device=device).requires_grad_() for n in (5, 12))
+    grad = varied(5, 12, device=device)
+    (mx.to_mx(a) @ mx.to_mx(w).t()).backward(grad)
+    assert type(a.grad) is type(w.grad) is torch.Tensor
+    assert relative_error(a.grad, grad @ mx.to_mx(w).dequantize()) < 1e-6
+    assert relative_error(w.grad, grad.t() @ mx.to_mx(a).dequantize()) < 1e-6
+
+
+def test_compiled_matmul_and_its_gradient_equal_eager(device):
+    def run(x, w):
+        return F.linear(mx.to_mx(x), w)
+
+    w, compiled = (
+        mx.to_mx(varied(20, 64, device=device)),
+        torch.compile(run, fullgraph=True, dynamic=True),
+    )
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for tokens in (3, 40, 130):
+            x = varied(2, tokens, 64, device=device).requires_grad_()
+            got, want = compiled(x, w), run(x, w)
+            assert_same(got, want)
+            assert_same(*(torch.autograd.grad(y.sum(), x) for y in (got, want)))
+
+
+@pytest.mark.parametrize("shape", [(0, 32, 8), (4, 0, 8), (4, 32, 0)])
+def test_empty_operands(shape, device):
+    m, k, n = shape
+    a, w, bias = (varied(*size, device=device) for size in [(m, k), (n, k), (n,)])
+    assert_same(F.linear(mx.to_mx(a), mx.to_mx(w), bias), F.linear(a, w, bias))
+
+
+def test_bad_operands_name_the_cause():
+    a = mx.to_mx(varied(4, 64))
+    with pytest.raises(ValueError, match=r"shapes \(4, 64\) and \(4, 64\).*\(M, K\) and \(K, N\)"):
+        torch.mm(a, a)
+    with pytest.raises(ValueError, match="on cpu and meta"):
+        a @ a.to("meta").t()
+    with pytest.raises(TypeError, match=r"torch\.float32 and torch\.bfloat16"):
+        a @ a.bfloat16().t()
+    with pytest.raises(ValueError, match="'cublas', 'emulated'"), mx.use_backend("fast"):
+        pass
+
+
+def test_the_dispatched_op_sequence():
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.append(str(func))
+            return func(*args, **kwargs or {})
+
+    x, w = varied(4, 64), varied(32, 64)
+    with mx.trace() as log, Recorder():
+        F.linear(mx.to_mx(x), mx.to_mx(w, "mxfp4"))
+    assert_expected_inline(" ".join(op for op in seen if "detach" not in op), """""")
+    assert_expected_inline(str(log), """""")
+
+
+def test_trace_sees_other_threads_and_names_profiler_ranges():
+    a = mx.to_mx(varied(4, 64))
+    with mx.trace() as log:
+        thread = threading.Thread(target=lambda: a @ a.t())
+        thread.start()
+        thread.join()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        mx.to_mx(varied(4, 64)) @ a.t()
+    assert len(matmuls(log)) == 1
+    names = {event.name for event in profile.events()}
+    assert {"mxtensor.cast[reference]", "mxtensor.matmul[emulated]"} <= names

@@ -1,0 +1,53 @@
+"""The schemes and checks shared by the GPU, interpreter and compile tests of the kernels."""
+
+import torch
+
+from mxtensor.quant_kernels import reference
+from mxtensor.quant_kernels.formats import FORMATS
+from mxtensor.quant_kernels.scheme import make_scheme
+from tests.helpers import assert_same, assert_same_bytes
+
+
+def _schemes():
+    for format in FORMATS.values():
+        swizzled = not format.is_float8
+        plain = make_scheme(format, format.blocks[0], format.scale_modes[0], swizzled=swizzled)
+        yield plain
+        yield plain.replace(stochastic=True, swizzled=False, align=128)
+        yield from (plain.replace(block=block) for block in format.blocks[1:])
+        if format.folds_to:
+            yield plain.replace(align=128).folding()
+    mxfp8, mxfp4 = (make_scheme(FORMATS[name], (1, 32), "rceil") for name in ("mxfp8", "mxfp4"))
+    yield mxfp8.replace(stochastic=True).folding()
+    yield mxfp8.replace(scale_mode="floor").folding()
+    yield mxfp4.replace(stochastic=True, align=128).folding()
+    yield mxfp4.replace(block=(32, 32)).folding()
+
+
+SCHEMES = {scheme.key: scheme for scheme in _schemes()}
+DIRECTIONS = {"rowwise": (True, False), "columnwise": (False, True), "both": (True, True)}
+
+
+def check_cast(kernels, x, scheme, direction, prior=None):
+    """The kernels' bytes are the CPU reference's. Returns the kernels' results."""
+    sides = [scheme if wanted else None for wanted in DIRECTIONS[direction]]
+    seed = torch.tensor([0xDEADBEEF])
+    moved = None if prior is None else prior.to(x.device)
+    results, amax = kernels.cast(x, *sides, seed.to(x.device), moved)
+    expected, expected_amax = reference.cast(x.cpu(), *sides, seed, prior)
+    for got, want in zip(results, expected, strict=True):
+        got = got.map(_canonical_nan)
+        assert_same_bytes(got, want.map(_canonical_nan), f"{direction} {tuple(x.shape)}")
+    if prior is not None:
+        assert_same(amax.cpu(), expected_amax)
+    return results
+
+
+def check_decode(kernels, packed, dtype, transpose):
+    got = kernels.decode(packed, dtype, transpose)
+    assert_same(got.cpu(), reference.decode(packed.map(torch.Tensor.cpu), dtype, transpose))
+
+
+def _canonical_nan(part):
+    """A NaN's payload carries no meaning."""
+    return torch.where(part.isnan(), torch.nan, part) if part.is_floating_point() else part

@@ -1,0 +1,63 @@
+"""Run the kernels in Triton's interpreter, which must be chosen before they are imported.
+
+This checks indexing and arithmetic on a CPU. The interpreter's FP8 conversions, NaN handling and
+fused multiply-add are replaced by what the hardware does, so the bytes are proved only on a GPU.
+"""
+
+import os
+
+os.environ["TRITON_INTERPRET"] = "1"
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from mxtensor.quant_kernels import gpu, reference
+from tests.helpers import assert_same, varied
+from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
+
+FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
+
+
+def convert(self, source, target, rounding):
+    data, target = torch.from_numpy(np.array(source.data)), target.scalar
+    if target in FP8:
+        limit = torch.finfo(FP8[target]).max
+        codes = data.clamp(-limit, limit).to(FP8[target]).view(torch.uint8)
+        return interpreter.TensorHandle(codes.masked_fill(data.isnan(), 0x7F).numpy(), target)
+    return interpreter.TensorHandle(data.view(FP8[source.dtype.scalar]).float().numpy(), target)
+
+
+def reduce_with_numpy(self, inputs):
+    (values,) = inputs
+    return self.to_tensor(np.max(values.handle.data, axis=self.axis), values.dtype)
+
+
+def main():
+    builder = interpreter.InterpreterBuilder
+    builder.create_fp_to_fp = convert
+    builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
+    builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
+    interpreter.ReduceOps.generic_reduce = reduce_with_numpy
+    np.seterr(all="ignore")
+    torch.manual_seed(0)
+
+    x = varied(135, 170, spread=4)
+    x[5], x[:, 7], x[9] = 0, 0, x[9] * 2**-125
+    overflowed = x.clone()
+    overflowed[3, 40] = torch.inf
+    for scheme in SCHEMES.values():
+        for direction in DIRECTIONS:
+            packed = check_cast(gpu, x, scheme, direction)[0]
+        check_decode(gpu, packed, torch.float32, transpose=False)
+        packed = check_cast(gpu, overflowed, scheme, "both")[1]
+        check_decode(gpu, packed, torch.float32, transpose=True)
+    for prior in (0.0, 3.0):
+        check_cast(gpu, x, SCHEMES["float8_e4m3,0x0,exact,32"], "both", torch.full((1, 1), prior))
+    assert_same(gpu.hadamard(x), reference.hadamard(x))
+    print(f"{len(SCHEMES)} schemes match")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""Every kernel compiles for Hopper and both Blackwells, with the arguments its launcher gives."""
+
+import types
+
+import pytest
+import torch
+
+from tests.quant_kernels.kernel_cases import SCHEMES
+
+triton = pytest.importorskip("triton")
+
+
+@pytest.fixture(params=[90, 100, 120], ids="sm_{}".format)
+def compiled(request, monkeypatch):
+    """Turn each launch into a compilation for the target, and collect the results."""
+    from triton.backends.compiler import GPUTarget
+    from triton.runtime.jit import JITFunction
+
+    target = GPUTarget("cuda", request.param, 32)
+    driver = types.SimpleNamespace(
+        get_current_device=lambda: f"sm_{request.param}",
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: target,
+    )
+    kernels, run = [], JITFunction.run
+
+    def compile_only(self, *args, warmup, **kwargs):
+        kernels.append(run(self, *args, warmup=True, **kwargs))
+
+    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+    monkeypatch.setattr(JITFunction, "run", compile_only)
+    yield kernels
+    for kernel in kernels:
+        assert kernel.asm["cubin"]
+        assert f".target sm_{request.param}" in kernel.asm["ptx"]
+
+
+@pytest.mark.parametrize("key", SCHEMES)
+def test_cast_and_decode_compile(compiled, key):
+    from mxtensor.quant_kernels import gpu
+
+    scheme, x = SCHEMES[key], torch.empty(256, 512, dtype=torch.bfloat16)
+    (packed, _), _ = gpu.cast(x, scheme, scheme, torch.zeros(1, dtype=torch.int64))
+    gpu.decode(packed, torch.bfloat16)
+    assert {kernel.name for kernel in compiled} >= {"cast_kernel", "decode_kernel"}
+
+
+def test_the_other_variants_compile(compiled):
+    from mxtensor.quant_kernels import gpu
+
+    x = torch.empty(256, 512, dtype=torch.bfloat16)
+    for key in ("mxfp8,1x32,rceil,32,swizzled", "float8_e4m3,1x0,rceil,128"):
+        (packed,), _ = gpu.cast(x, SCHEMES[key], None)
+        gpu.cast(x.half(), None, SCHEMES[key])
+        gpu.decode(packed, torch.float32, transpose=True)
+    per_tensor = SCHEMES["float8_e4m3,0x0,exact,32"]
+    gpu.cast(x, per_tensor, per_tensor, prior_amax=torch.ones(1, 1))
+    gpu.hadamard(x)
+    names = {"amax_kernel", "cast_kernel", "decode_kernel", "hadamard_kernel"}
+    assert {kernel.name for kernel in compiled} == names

@@ -1,0 +1,120 @@
+"""The Triton kernels give the reference's bytes, on a GPU."""
+
+import pytest
+import torch
+
+import mxtensor as mx
+from mxtensor.quant_kernels import operators, reference
+from tests.helpers import assert_same, assert_same_bytes, every_bf16, varied
+from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
+
+pytestmark = pytest.mark.gpu
+
+MXFP8 = SCHEMES["mxfp8,1x32,rceil,32,swizzled"]
+FOLDED = SCHEMES["float8_e4m3,1x0,rceil,128"]
+
+
+@pytest.fixture
+def gpu():
+    from mxtensor.quant_kernels import gpu
+
+    return gpu
+
+
+@pytest.mark.parametrize("key", SCHEMES)
+def test_every_bf16_pattern_in_every_direction(gpu, key):
+    patterns = every_bf16().view(256, 256)
+    finite = torch.where(patterns.isfinite(), patterns, 0)
+    ordinary = varied(243, 240, dtype=torch.bfloat16, spread=4)
+    ordinary[7], ordinary[:, 9] = 0, 0
+    for x in (patterns, finite, finite.t().contiguous(), ordinary):
+        for direction in DIRECTIONS:
+            packed = check_cast(gpu, x.cuda(), SCHEMES[key], direction)[0]
+        check_decode(gpu, packed, torch.bfloat16, transpose=False)
+        check_decode(gpu, packed, torch.float32, transpose=True)
+
+
+@pytest.mark.parametrize("key", SCHEMES)
+def test_odd_sizes(gpu, key):
+    packed = check_cast(gpu, varied(131, 77, device="cuda"), SCHEMES[key], "both")[1]
+    check_decode(gpu, packed, torch.float16, transpose=False)
+
+
+@pytest.mark.parametrize("scheme", [MXFP8, FOLDED], ids=["mxfp8", "folded"])
+@pytest.mark.parametrize("view", ["transposed", "offset", "strided", "expanded", "one", "long"])
+def test_any_strides(gpu, scheme, view):
+    base = varied(200, 304, dtype=torch.float16, device="cuda", spread=1)
+    x = {
+        "transposed": base.t(),
+        "offset": base[1:, 3:],
+        "strided": base[::2, ::3],
+        "expanded": base[:1].expand(70, -1),
+        "one": base[:1, :1],
+        "long": base.view(2, -1),
+    }[view]
+    check_cast(gpu, x, scheme, "both")
+    check_cast(gpu, x, scheme, "rowwise")
+
+
+@pytest.mark.parametrize("prior", [0.0, 3.0])
+def test_delayed_scale(gpu, prior):
+    x, scheme = varied(300, 400, device="cuda"), SCHEMES["float8_e4m3,0x0,exact,32"]
+    check_cast(gpu, x, scheme, "both", torch.full((1, 1), prior))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_hadamard(gpu, dtype):
+    x = varied(70, 600, dtype=dtype)
+    assert_same(gpu.hadamard(x.cuda()).cpu(), reference.hadamard(x))
+
+
+@pytest.mark.parametrize("direction", DIRECTIONS)
+@pytest.mark.parametrize(
+    "key",
+    [MXFP8.key, FOLDED.key, "mxfp6_e2m3,1x32,rceil,32,swizzled", "float8_e4m3,1x128,exact,32"],
+)
+def test_all_of_the_output_is_written_and_nothing_else(gpu, monkeypatch, key, direction):
+    arenas, margin = [], 4096
+
+    def inside_dirty_margins(self, shape, dtype):
+        size = torch.Size(shape).numel() * dtype.itemsize
+        arenas.append(torch.full((size + 2 * margin,), 0xFF, dtype=torch.uint8, device="cuda"))
+        return arenas[-1][margin:-margin].view(dtype).view(shape)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", inside_dirty_margins)
+    for shape in [(512, 128), (128, 128), (384, 128), (33, 160)]:
+        check_cast(
+            gpu, varied(*shape, dtype=torch.bfloat16, device="cuda"), SCHEMES[key], direction
+        )
+    assert arenas
+    assert all((a[:margin] == 0xFF).all() and (a[-margin:] == 0xFF).all() for a in arenas)
+
+
+@pytest.mark.parametrize("shape", [(65664, 32768), (8388736, 32)])
+def test_past_32_bit_offsets_and_grid_limits(shape):
+    x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+    for scheme in (MXFP8, FOLDED):
+        rows, columns, _ = operators.cast(x, scheme, scheme)
+        last = rows.take_rows(len(x) - 128, len(x))
+        assert_same_bytes(last, operators.cast_rows(x[-128:].clone(), scheme))
+        assert_same(operators.decode(rows, x.dtype)[-128:], operators.decode(last, x.dtype))
+        last = columns.take_rows(shape[1] - 4, shape[1])
+        assert_same_bytes(last, reference.quantize(x[:, -4:].t().float(), scheme))
+        del rows, columns, last
+    del x
+    torch.cuda.empty_cache()
+
+
+def test_kernels_stop_multiplying_with_token_counts(gpu):
+    from mxtensor.quant_kernels.gpu.amax_kernel import amax_kernel
+    from mxtensor.quant_kernels.gpu.cast_kernel import cast_kernel
+
+    def variants():
+        return sum(len(c[0]) for k in (amax_kernel, cast_kernel) for c in k.device_caches.values())
+
+    layer = mx.convert_to_mx(torch.nn.Linear(64, 96).cuda())
+    counts = []
+    for tokens in (1, 16, 17, *range(30, 1000, 57)):
+        layer(torch.randn(tokens, 64, device="cuda", requires_grad=True)).sum().backward()
+        counts.append(variants())
+    assert counts[-1] == counts[2] > 0

@@ -1,0 +1,42 @@
+"""What can be checked about the Triton kernels' behaviour on a CPU."""
+
+import contextlib
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.quant_kernels.kernel_cases import SCHEMES
+
+pytest.importorskip("triton")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real kernels")
+def test_the_interpreter_gives_the_reference_bytes():
+    command = [sys.executable, "-m", "tests.quant_kernels.run_interpreted"]
+    result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert f"{len(SCHEMES)} schemes match" in result.stdout, result.stderr[-3000:]
+
+
+def test_every_launch_is_on_the_tensors_own_device(monkeypatch):
+    from triton.runtime.jit import JITFunction
+
+    from mxtensor.quant_kernels import gpu
+
+    current, launches = [], []
+
+    @contextlib.contextmanager
+    def device_of(tensor):
+        current.append(tensor.device)
+        yield
+        current.pop()
+
+    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: launches.append(current[:]))
+    x, scheme = torch.empty(64, 64, device="meta"), SCHEMES["float8_e4m3,1x0,rceil,128"]
+    (packed, _), _ = gpu.cast(x, scheme, scheme)
+    gpu.decode(packed, torch.float32)
+    gpu.hadamard(x)
+    assert launches == [[x.device]] * 4

@@ -1,0 +1,123 @@
+import copy
+import dataclasses
+import io
+import json
+
+import pytest
+import torch
+from torch import nn
+
+import mxtensor as mx
+from mxtensor.training import recipes
+from mxtensor.training.cli import text
+from mxtensor.training.cli.byte_llama import ByteLlama
+from tests.helpers import RECIPES, assert_same, relative_error, varied
+from tests.training.test_linear import converted, step
+
+
+def test_every_named_recipe_round_trips_through_json():
+    assert list(recipes.RECIPES) == RECIPES
+    for recipe in map(mx.Recipe.named, RECIPES):
+        assert mx.Recipe.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe
+    assert mx.Recipe.from_dict({"weight": "mxfp4"}) == mx.Recipe(weight=mx.Cast(format="mxfp4"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"weight": "mxint8", "fold": True}, "mxint8 can't be folded"),
+        ({"grad": "nvfp4", "fold": True}, "nvfp4 can't be folded"),
+        ({"fold": "yes"}, "unknown fold 'yes'"),
+        ({"high_precision": ["backward"]}, "'forward', 'dgrad', 'wgrad'"),
+        ({"amax_history": 4}, "block='tensor'"),
+        ({"amax_history": -1}, "0 or more"),
+        ({"hadamard": True, "high_precision": "wgrad"}, "wgrad is in high_precision"),
+        ({"input": {"format": "mxfp4", "block": "row"}}, "unknown mxfp4 block 'row'"),
+        ({"input": {"block": (32, 32), "rounding": "stochastic"}}, "square blocks"),
+        ({"input": {"formats": "mxfp4"}}, "unknown Cast field 'formats'"),
+        ({"input": 8}, "input must be a Cast"),
+        ({"weights": "mxfp4"}, "unknown Recipe field 'weights'"),
+    ],
+)
+def test_what_cannot_work_is_refused_when_the_recipe_is_made(fields, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        mx.Recipe.from_dict(fields)
+
+
+@pytest.mark.parametrize(
+    ("capability", "folds"), [((8, 0), False), ((8, 9), True), ((9, 0), True), ((10, 0), False)]
+)
+def test_only_hopper_and_ada_fold_by_themselves(pretend, capability, folds):
+    pretend(capability)
+    names = ["mxfp8", "mxfp6", "mxfp4", "mxfp8_folded", "mxfp8_exact", "nvfp4"]
+    reports = [mx.explain(converted(recipe=name)).layers[0] for name in names]
+    assert [report.folded for report in reports] == [folds] * 3 + [True, False, False]
+
+
+def test_the_fp4_weight_gradient_is_unbiased_given_its_input():
+    recipe = dataclasses.replace(mx.Recipe.named("mxfp4"), input="mxint8")
+    layer, x, grad = converted(recipe=recipe), torch.randn(50, 64), varied(50, 96, spread=1)
+    samples = torch.stack([step(layer, x, grad)[2] for _ in range(200)])
+    assert relative_error(samples[0], grad.t() @ x) > 0.1
+    assert relative_error(samples.mean(0), grad.t() @ x) < 0.025
+
+
+def test_delayed_scales_come_from_earlier_steps(device):
+    recipe = dataclasses.replace(mx.Recipe.named("float8_delayed"), amax_history=2)
+    layer, x = converted(recipe=recipe).to(device), torch.randn(40, 64, device=device)
+    current = mx.convert_to_mx(copy.deepcopy(layer), "float8_tensorwise")
+    grad, top = torch.randn(40, 96, device=device), x.abs().max()
+    assert_same(step(layer, x, grad), step(current, x, grad))
+    with torch.no_grad():
+        assert_same(layer(4 * x), current((4 * x).clamp(-top, top)))
+    for scale in (2, 3):
+        step(layer, scale * x, grad)
+    assert_same(mx.scaling_state(layer)[""][0, 0], torch.stack([3 * top, 2 * top]))
+    assert layer(x * torch.inf).isnan().all()
+
+
+def test_scaling_state_stays_out_of_the_state_dict_and_resumes():
+    layer, resumed = converted(recipe="float8_delayed"), converted(recipe="float8_delayed")
+    x, grad, file = varied(40, 64), varied(40, 96), io.BytesIO()
+    step(layer, 3 * x, grad)
+    torch.save([layer.state_dict(), mx.scaling_state(layer)], file)
+    weights, scaling = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert list(weights) == ["weight", "bias"]
+    resumed.load_state_dict(weights)
+    assert not torch.equal(resumed(x), layer(x))
+    mx.load_scaling_state(resumed, scaling)
+    assert_same(step(resumed, x, grad), step(layer, x, grad))
+    with pytest.raises(ValueError, match=r"lacks layers \['0'\]"):
+        mx.load_scaling_state(nn.Sequential(layer), scaling)
+    with pytest.raises(ValueError, match="needs a history of shape"):
+        mx.load_scaling_state(layer, {"": torch.zeros(1, 3, 2)})
+
+
+def losses(recipe, device):
+    torch.manual_seed(0)
+    model, generator = ByteLlama(128, 1, 32).to(device), torch.Generator().manual_seed(0)
+    if recipe:
+        assert (
+            sum(layer.converted for layer in mx.explain(mx.convert_to_mx(model, recipe)).layers)
+            == 5
+        )
+    source, optimizer, curve = (
+        text.load(None, 32)[0],
+        torch.optim.AdamW(model.parameters(), 3e-3),
+        [],
+    )
+    for _ in range(40):
+        with torch.autocast(device, torch.bfloat16):
+            loss = model(text.windows(source, 8, 32, generator).to(device))
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        curve.append(loss.item())
+    return torch.tensor(curve).view(4, 10).mean(1)
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_loss_falls_in_step_with_bf16(recipe, device):
+    got, want = losses(recipe, device), losses(None, device)
+    assert got[-1] < got[0] - 1
+    torch.testing.assert_close(got, want, atol=0, rtol=0.025 if "fp4" in recipe else 0.01)

@@ -1,0 +1,1 @@
+"""Recipes, converted layers, conversion and the command line."""

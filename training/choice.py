@@ -1,0 +1,120 @@
+"""Which layers `convert_to_mx` takes, and why it leaves the others."""
+
+import fnmatch
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from torch import nn
+
+from mxtensor.quant_kernels.operators import FLOAT_DTYPES
+from mxtensor.training import layers
+from mxtensor.training.recipes import Recipe, quantized_operands
+
+FilterFn = Callable[[nn.Module, str], bool]
+
+_ROUTER_PART = re.compile(r"(.*_)?router(_.*)?")
+_GATE_PART = re.compile(r"(.*_)?gate")
+_NARROWEST_FLOAT8 = 16
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A layer with its recipe, or with the reason why it stays as it is."""
+
+    module: nn.Module
+    names: list[str]
+    outcome: Recipe | str
+
+
+def choose_layers(
+    model: nn.Module, recipes: Mapping[str, Recipe], filter_fn: FilterFn | None, skip: Iterable[str]
+) -> Iterator[Choice]:
+    """One choice for each linear layer. One that is shared goes by all of its names."""
+    names: dict[nn.Module, list[str]] = {}
+    for name, module in model.named_modules(remove_duplicate=False):
+        if layers.kind_of(module):
+            names.setdefault(module, []).append(name)
+    heads = _output_heads(model)
+    attentions = {m.out_proj: m for m in names if isinstance(m, nn.MultiheadAttention)}
+    for module, aliases in names.items():
+        skipped, pattern = first_match(aliases, skip), first_match(aliases, recipes)
+        outcome: Recipe | str | None
+        if skipped is not None:
+            outcome = f"skip has {skipped!r}"
+        elif filter_fn is not None and not all(filter_fn(module, name) for name in aliases):
+            outcome = "filter_fn rejected it"
+        elif pattern is None:
+            outcome = "no recipe pattern matches its name"
+        else:
+            outcome = _obstacle(module)
+            if module in attentions and _obstacle(attentions[module]):
+                outcome = "its attention module can't be converted, and would not call it"
+            if outcome is None and filter_fn is None:
+                outcome = _default_reason(model, module, aliases, heads, recipes[pattern])
+            outcome = outcome or recipes[pattern]
+        yield Choice(module, aliases, outcome)
+
+
+def first_match(names: list[str], patterns: Iterable[str]) -> str | None:
+    """The first glob that matches one of the names, or a module that holds it."""
+    for pattern in patterns:
+        globs = pattern, f"{pattern}.*"
+        if any(fnmatch.fnmatchcase(name, glob) for name in names for glob in globs):
+            return pattern
+    return None
+
+
+def _obstacle(module: nn.Module) -> str | None:
+    """What rules a layer out even if `filter_fn` picks it."""
+    if layers.has_own_forward(module):
+        return "it has a forward of its own"
+    if any(map(nn.parameter.is_lazy, module.parameters())):
+        return "it is lazy; run the model once, then convert"
+    if nn.utils.parametrize.is_parametrized(module):
+        return "its weight is parametrized"
+    dtypes = {parameter.dtype for parameter in module.parameters()}
+    if not dtypes or not dtypes <= set(FLOAT_DTYPES):
+        return "its weight is not a floating-point parameter"
+    return None
+
+
+def _default_reason(
+    model: nn.Module, module: nn.Module, names: list[str], heads: set[nn.Module], recipe: Recipe
+) -> str | None:
+    if module in heads:
+        return "it is the output head"
+    if any(_is_router(model, name) for name in names):
+        return "it is an MoE router"
+    sides = [scheme.block[1] for scheme in quantized_operands(recipe).values()]
+    block = max([_NARROWEST_FLOAT8, *sides])
+    kind = layers.kind_of(module)
+    narrowest = min(kind.features(module)) if kind else 0
+    return (
+        f"its {narrowest} features are narrower than a block of {block}"
+        if narrowest < block
+        else None
+    )
+
+
+def _output_heads(model: nn.Module) -> set[nn.Module]:
+    embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
+    heads = set()
+    for module in model.modules():
+        if id(module._parameters.get("weight")) in embeddings:
+            heads.add(module)
+        getter = getattr(module, "get_output_embeddings", None)
+        if callable(getter) and isinstance(head := getter(), nn.Module):
+            heads.update(head.modules())
+    return heads
+
+
+def _is_router(model: nn.Module, name: str) -> bool:
+    """Named a router, or named a gate and next to experts: an MLP's gate has no such sibling."""
+    parts = name.split(".")
+    for depth, part in enumerate(parts):
+        siblings = model.get_submodule(".".join(parts[:depth]))._modules
+        by_experts = any("expert" in sibling for sibling in siblings if sibling != part)
+        if _ROUTER_PART.fullmatch(part) or (by_experts and _GATE_PART.fullmatch(part)):
+            return True
+    return False

@@ -1,0 +1,60 @@
+"""Argument parsing, and errors as one line."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import torch
+from rich.console import Console
+
+from mxtensor.training.cli import demo, info
+from mxtensor.training.recipes import RECIPES
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"mxtensor: {message}\n")
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"needs a positive whole number, got {text!r}")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="python -m mxtensor", description="Train in microscaling formats.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    train = commands.add_parser("demo", help="train a small language model in bf16 and in MX")
+    train.add_argument(
+        "--text", type=Path, metavar="FILE", help="default: the Python standard library's sources"
+    )
+    train.add_argument("--recipe", choices=RECIPES, default="mxfp8", help="default: mxfp8")
+    train.add_argument("--steps", type=_positive, default=100, help="default: 100")
+    show = commands.add_parser("info", help="print the device and its usable backends")
+    for command in (train, show):
+        command.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if present")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    parser = _parser()
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error("PyTorch finds no CUDA device; use --device cpu")
+    device = torch.device(options.device or ("cuda" if torch.cuda.is_available() else "cpu"))
+    # File names are shown as they are.
+    console = Console(markup=False, emoji=False, highlight=False)
+    try:
+        if options.command == "info":
+            info.run(console, device)
+        else:
+            demo.run(console, device, options.text, options.recipe, options.steps)
+    except (ValueError, OSError) as error:
+        sys.exit(f"mxtensor: {error}")
+    except torch.OutOfMemoryError:
+        sys.exit("mxtensor: the GPU ran out of memory; free some, or use --device cpu")
+    except KeyboardInterrupt:
+        sys.exit(130)

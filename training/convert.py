@@ -1,0 +1,110 @@
+"""`convert_to_mx` and `convert_from_mx`."""
+
+import warnings
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+from torch import nn
+
+from mxtensor.training import layers
+from mxtensor.training.choice import Choice, FilterFn, choose_layers, first_match
+from mxtensor.training.recipes import Recipe, as_recipe
+from mxtensor.training.state import state_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+LEFT_BECAUSE = "_mx_left_because"
+_USED_NESTED_TENSORS = "_mx_used_nested_tensors"
+
+
+def convert_to_mx(
+    model: Model,
+    recipe: str | Recipe | Mapping[str, str | Recipe] = "mxfp8",
+    filter_fn: FilterFn | None = None,
+    skip: str | Iterable[str] = (),
+) -> Model:
+    """Make the model's linear layers run quantized GEMMs, in place, and return it.
+
+    Parameters, names, ties, hooks and state-dict keys stay as they are. `recipe` is a name, a
+    `Recipe`, or a dict of those by name glob, where the first match wins. `filter_fn(module,
+    name)` replaces the default choice of layers, and the globs in `skip` remove from either.
+    Converting again changes the recipe of the layers chosen and leaves the others as they are.
+    """
+    check_model(model)
+    recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
+    skip = [skip] if isinstance(skip, str) else list(skip)
+    for pattern in (*recipes, *skip):
+        if not isinstance(pattern, str):
+            raise TypeError(f"layers are named by glob strings, got {pattern!r}")
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of (module, name), got {filter_fn!r}")
+    by_glob = {pattern: as_recipe(value) for pattern, value in recipes.items()}
+    # All that can fail or warn comes before the first change.
+    choices = list(choose_layers(model, by_glob, filter_fn, skip))
+    _warn_about(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
+
+    for choice in choices:
+        if isinstance(choice.outcome, Recipe):
+            layers.convert_layer(choice.module, choice.outcome)
+        else:
+            vars(choice.module)[LEFT_BECAUSE] = choice.outcome
+    for module in model.modules():
+        _make_parent_call_its_layers(module)
+    return model
+
+
+def convert_from_mx(model: Model) -> Model:
+    """Undo `convert_to_mx`, in place, and return the model."""
+    check_model(model)
+    for name, module in model.named_modules():
+        if layers.is_rewrapped(module):
+            raise ValueError(
+                f"layer {name!r} became a {type(module).__name__} after it was converted; "
+                "undo that first, or load its state dict into a plain model"
+            )
+    for module in model.modules():
+        layers.revert_layer(module)
+        vars(module).pop(LEFT_BECAUSE, None)
+        if vars(module).pop(_USED_NESTED_TENSORS, False):
+            vars(module)["use_nested_tensor"] = True
+        for key, hook in list(module._forward_pre_hooks.items()):
+            if hook is stay_off_fast_path:
+                del module._forward_pre_hooks[key]
+    return model
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+
+
+def stay_off_fast_path(module: nn.Module, args: object) -> None:
+    """Any hook stops `nn.TransformerEncoderLayer` from handing its weights to one fused kernel."""
+
+
+def keep_off_fast_path(module: nn.Module) -> None:
+    if stay_off_fast_path not in module._forward_pre_hooks.values():
+        module.register_forward_pre_hook(stay_off_fast_path)
+
+
+def _warn_about(choices: list[Choice], patterns: list[str]) -> None:
+    names = [name for choice in choices for name in choice.names]
+    for pattern in patterns:
+        if first_match(names, [pattern]) is None:
+            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
+    if not any(isinstance(choice.outcome, Recipe) for choice in choices):
+        warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=3)
+
+
+def _make_parent_call_its_layers(module: nn.Module) -> None:
+    """PyTorch's transformer modules read their children's weights instead, if they can."""
+    parents = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
+    if not isinstance(module, parents) or not any(map(state_of, module.modules())):
+        return
+    if isinstance(module, nn.TransformerEncoderLayer):
+        keep_off_fast_path(module)
+    elif isinstance(module, nn.TransformerEncoder):
+        if getattr(module, "use_nested_tensor", False):
+            vars(module).update({"use_nested_tensor": False, _USED_NESTED_TENSORS: True})
+    elif state_of(module) is None:
+        layers.convert_layer(module, None)

@@ -1,0 +1,96 @@
+"""`explain`: for each layer, what will run and why."""
+
+from dataclasses import dataclass
+
+from torch import nn
+
+from mxtensor.dispatch import selection
+from mxtensor.dispatch.device import device_facts
+from mxtensor.training import layers
+from mxtensor.training.convert import LEFT_BECAUSE, check_model
+from mxtensor.training.recipes import GEMMS, name_of
+from mxtensor.training.state import LayerState, state_of
+
+_FOLDED = "folded: block scales move into the elements, and the GEMMs run as row-scaled FP8"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerReport:
+    """`backends` maps each GEMM to its backend. `recipe` is None for a layer that was left."""
+
+    name: str
+    recipe: str | None
+    folded: bool
+    backends: dict[str, str]
+    reason: str
+
+    @property
+    def converted(self) -> bool:
+        return self.recipe is not None
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Prints as a table, with each distinct reason once below it."""
+
+    layers: tuple[LayerReport, ...]
+
+    def __str__(self) -> str:
+        notes: dict[str, int] = {}
+        rows = [["layer", "recipe", *GEMMS, "why"]]
+        for layer in self.layers:
+            why = layer.reason
+            if layer.converted and why:
+                why = f"[{notes.setdefault(why, len(notes) + 1)}]"
+            backends = [layer.backends.get(gemm, "-") for gemm in GEMMS]
+            rows.append([layer.name or "(model)", layer.recipe or "not converted", *backends, why])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines += [f"[{number}] {note}" for note, number in notes.items()]
+        converted = sum(layer.converted for layer in self.layers)
+        return "\n".join([*lines, f"{converted} of {len(self.layers)} layers converted"])
+
+    __repr__ = __str__
+
+
+def explain(model: nn.Module) -> Explanation:
+    """Report each module that holds a weight matrix, embeddings aside, on its current device."""
+    check_model(model)
+    reports = []
+    for name, module in model.named_modules():
+        state = state_of(module)
+        if state is not None:
+            reports.append(_converted(name, module, state))
+        elif reason := _left_because(module):
+            reports.append(
+                LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
+            )
+    return Explanation(tuple(reports))
+
+
+def _left_because(module: nn.Module) -> str | None:
+    if layers.kind_of(module):
+        return str(vars(module).get(LEFT_BECAUSE, "convert_to_mx has not seen it"))
+    weights = module.parameters(recurse=False)
+    if isinstance(module, nn.Embedding) or not any(weight.ndim > 1 for weight in weights):
+        return None
+    return f"{type(module).__name__} is not a linear layer"
+
+
+def _converted(name: str, module: nn.Module, state: LayerState) -> LayerReport:
+    weight, recipe = next(module.parameters()), name_of(state.recipe)
+    if weight.is_meta:
+        reason = "on the meta device: the backend is chosen once the weights are on a real one"
+        return LayerReport(name=name, recipe=recipe, folded=False, backends={}, reason=reason)
+    plan = state.plan_on(weight.device)
+    backends, reasons = {}, [_FOLDED] * plan.folded
+    for gemm in GEMMS:
+        backend, reason = plan.backend(
+            gemm, weight.device, weight.dtype, selection.Requested.backend
+        )
+        backends[gemm] = backend.name
+        reasons.append(reason or f"{backend.name} is the fastest on {device_facts(weight.device)}")
+    reason = "; ".join(dict.fromkeys(reasons))
+    return LayerReport(
+        name=name, recipe=recipe, folded=plan.folded, backends=backends, reason=reason
+    )

@@ -1,0 +1,124 @@
+"""The kinds of layer that can be converted, and the class swap that converts one.
+
+A module keeps its identity, parameters and hooks. Only its class changes, to a generated subclass
+with another `forward`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from mxtensor.training import multihead
+from mxtensor.training.recipes import Recipe, name_of
+from mxtensor.training.state import LayerState, state_of
+
+
+def _linear_forward(self: Any, input: Tensor) -> Tensor:
+    y: Tensor = self._mx_state.linear(input, self.weight, self.bias)
+    return y
+
+
+def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
+    y: Tensor = self._mx_state.linear(x, self.weight.t(), self.bias)
+    return y
+
+
+@dataclass(frozen=True)
+class LayerKind:
+    """`features` gives the sizes that blocks must fit along."""
+
+    forward: Callable[..., Any]
+    features: Callable[[Any], tuple[int, ...]]
+    projections: int = 1
+
+
+# By qualified name, so that transformers need not be imported.
+_KINDS = {
+    "torch.nn.modules.linear.Linear": LayerKind(
+        _linear_forward, lambda layer: (layer.in_features, layer.out_features)
+    ),
+    "transformers.pytorch_utils.Conv1D": LayerKind(
+        _conv1d_forward, lambda layer: (layer.nx, layer.nf)
+    ),
+    "torch.nn.modules.activation.MultiheadAttention": LayerKind(
+        multihead.forward, lambda layer: (layer.embed_dim, layer.kdim, layer.vdim), projections=3
+    ),
+}
+_CLASSES: dict[type, type[nn.Module]] = {}
+
+
+def kind_of(module: nn.Module) -> LayerKind | None:
+    found = _kind_of_class(type(module))
+    return found and found[1]
+
+
+def _kind_of_class(cls: type) -> tuple[Any, LayerKind] | None:
+    names = ((base, f"{base.__module__}.{base.__qualname__}") for base in cls.__mro__)
+    return next(((base, _KINDS[name]) for base, name in names if name in _KINDS), None)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Whether a subclass, or a patch on this instance, would be lost or would bypass ours."""
+    found = _kind_of_class(type(module))
+    known = (found[0].forward, found[1].forward) if found else ()
+    return "forward" in vars(module) or type(module).forward not in known
+
+
+def convert_layer(module: nn.Module, recipe: Recipe | None) -> None:
+    """Without a recipe, an attention module only starts calling its `out_proj`."""
+    if not hasattr(module, "_mx_base"):
+        module.__class__ = _converted_class(type(module))
+    kind = kind_of(module)
+    device = next(module.parameters()).device
+    vars(module)["_mx_state"] = kind and recipe and LayerState(recipe, kind.projections, device)
+
+
+def is_rewrapped(module: nn.Module) -> bool:
+    """Whether something, such as FSDP, has subclassed a converted layer's class since."""
+    return hasattr(module, "_mx_base") and "_mx_base" not in vars(type(module))
+
+
+def revert_layer(module: nn.Module) -> None:
+    if hasattr(module, "_mx_base"):
+        module.__class__ = vars(type(module))["_mx_base"]
+        del vars(module)["_mx_state"]
+
+
+def _converted_class(base: Any) -> type[nn.Module]:
+    if base not in _CLASSES:
+        _CLASSES[base] = _subclass(base)
+    return _CLASSES[base]
+
+
+def _subclass(base: Any) -> type[nn.Module]:
+    def extra_repr(self: nn.Module) -> str:
+        state = state_of(self)
+        parts = [base.extra_repr(self), f"recipe={name_of(state.recipe)}" if state else ""]
+        return ", ".join(filter(None, parts))
+
+    def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        result = base._apply(self, *args, **kwargs)
+        if state := state_of(self):
+            state.follow(next(self.parameters()).device)
+        return result
+
+    def reduce(self: nn.Module, protocol: Any) -> Any:
+        return new_converted, (base,), self.__getstate__()
+
+    found = _kind_of_class(base)
+    members = {
+        "_mx_base": base,
+        "forward": found and found[1].forward,
+        "extra_repr": extra_repr,
+        "_apply": apply,
+        "__reduce_ex__": reduce,
+    }
+    return type(f"MX{base.__name__}", (base,), members)
+
+
+def new_converted(base: type[nn.Module]) -> nn.Module:
+    """Pickles of converted models call this by name."""
+    cls = _converted_class(base)
+    return cls.__new__(cls)

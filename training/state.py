@@ -1,0 +1,137 @@
+"""What a converted module carries: its recipe, and the history of delayed scaling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from mxtensor.dispatch import selection
+from mxtensor.dispatch.device import device_facts
+from mxtensor.quant_kernels.operators import FLOAT_DTYPES
+from mxtensor.tensor import QuantizedTensor
+from mxtensor.training import delayed
+from mxtensor.training.linear import Call, QuantizedLinear
+from mxtensor.training.plan import Plan, make_plan
+from mxtensor.training.recipes import GEMMS, Recipe
+
+
+class LayerState:
+    """Runs a module's projections. Not a buffer or submodule, so the state dict is unchanged."""
+
+    def __init__(self, recipe: Recipe, projections: int, device: torch.device) -> None:
+        self.recipe, self.projections = recipe, projections
+        self.plans = make_plan(recipe, False), make_plan(recipe, True)
+        self.histories = [
+            delayed.new_history(recipe.amax_history, device)
+            for _ in range(projections if recipe.amax_history else 0)
+        ]
+
+    def __getstate__(self) -> dict[str, Any]:
+        recipe = self.recipe.to_dict()
+        return {"recipe": recipe, "projections": self.projections, "histories": self.histories}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        recipe = Recipe.from_dict(state["recipe"])
+        LayerState.__init__(self, recipe, state["projections"], torch.device("meta"))
+        self.histories = state["histories"]
+
+    def plan_on(self, device: torch.device) -> Plan:
+        return self.plans[1] if _gains_from_folding(device) else self.plans[0]
+
+    def follow(self, device: torch.device) -> None:
+        self.histories = [
+            h if h.device == device else delayed.moved(h, device) for h in self.histories
+        ]
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, projection: int = 0) -> Tensor:
+        """`F.linear`, with its GEMMs quantized."""
+        x = x.dequantize() if isinstance(x, QuantizedTensor) else x
+        weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
+        dtype = _checked_output_dtype(x, weight)
+        training = torch.is_grad_enabled()
+        call = Call(
+            self.plan_on(x.device),
+            dtype,
+            selection.Requested.backend,
+            training and x.requires_grad,
+            training and weight.requires_grad,
+        )
+        if call.backend != selection.AUTO and not torch.compiler.is_compiling():
+            # A forced backend that can't run a gradient's GEMM must say so now.
+            for gemm, needed in zip(GEMMS, (True, call.needs_dgrad, call.needs_wgrad), strict=True):
+                if needed:
+                    call.plan.backend(gemm, x.device, dtype, call.backend)
+        if self.histories and not torch.compiler.is_compiling():
+            self.follow(x.device)
+        history = self.histories[projection] if self.histories else None
+        matrix = x.flatten(0, -2) if x.ndim > 1 else x[None]
+        y: Tensor = QuantizedLinear.apply(
+            matrix, weight, bias if bias is None else bias.to(dtype), history, call
+        )
+        return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+
+@torch.compiler.assume_constant_result
+def _gains_from_folding(device: torch.device) -> bool:
+    return device_facts(device).gains_from_folding
+
+
+def _checked_output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    if x.is_nested:
+        raise TypeError(
+            "a converted layer can't take a nested tensor; pad it, or pass its values()"
+        )
+    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"input of shape {tuple(x.shape)} must end in the layer's {weight.shape[1]} features"
+        )
+    if x.device != weight.device:
+        raise ValueError(f"the input is on {x.device} but the weight is on {weight.device}")
+    if x.dtype not in FLOAT_DTYPES:
+        raise TypeError(f"can't quantize {x.dtype} input; convert to one of {FLOAT_DTYPES}")
+    kind = x.device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
+    if autocast and torch.float64 not in (x.dtype, weight.dtype):
+        return torch.get_autocast_dtype(kind)
+    if x.dtype != weight.dtype:
+        raise TypeError(
+            f"the input is {x.dtype} but the weight is {weight.dtype}; convert one, or use autocast"
+        )
+    return x.dtype
+
+
+def state_of(module: nn.Module) -> LayerState | None:
+    state: LayerState | None = vars(module).get("_mx_state")
+    return state
+
+
+def scaling_state(model: nn.Module) -> dict[str, Tensor]:
+    """A copy of each delayed-scaling history, by layer name, to save beside the state dict."""
+    return {name: torch.stack(state.histories) for name, state in _with_history(model).items()}
+
+
+def load_scaling_state(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
+    """Restore what `scaling_state` returned. Nothing changes unless all of it fits."""
+    states = _with_history(model)
+    if states.keys() != saved.keys():
+        raise ValueError(
+            f"the scaling state lacks layers {sorted(states.keys() - saved.keys())} "
+            f"and has unexpected layers {sorted(saved.keys() - states.keys())}"
+        )
+    for name, state in states.items():
+        shape = (state.projections, *state.histories[0].shape)
+        if saved[name].shape != shape:
+            raise ValueError(
+                f"layer {name!r} needs a history of shape {shape}, got {tuple(saved[name].shape)}"
+            )
+        if state.histories[0].is_meta:
+            raise ValueError(f"layer {name!r} is on the meta device; load its weights first")
+    for name, state in states.items():
+        for history, values in zip(state.histories, saved[name], strict=True):
+            history.copy_(values)
+
+
+def _with_history(model: nn.Module) -> dict[str, LayerState]:
+    states = {name: state_of(module) for name, module in model.named_modules()}
+    return {name: state for name, state in states.items() if state and state.histories}
