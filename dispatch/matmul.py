@@ -81,7 +81,7 @@ def _run(*args: Any) -> Tensor:
         _spec(a, batch),
         _spec(b, batch),
         gemm.out_dtype,
-        requested or selection.Requested.backend,
+        requested or selection.request.backend,
     )
 
     def describe() -> Event:

@@ -35,10 +35,14 @@ BACKENDS = {
 _UNQUANTIZED = Backend(name="torch", refusal=lambda *_: None, run=emulated.run)
 
 
-class Requested:
-    """Process-wide, so that a checkpoint recomputed on CUDA's backward thread sees it too."""
+@dataclass
+class _Request:
+    backend: str = AUTO
 
-    backend = AUTO
+
+# Process-wide, so that a checkpoint recomputed on CUDA's backward thread sees it too. An instance,
+# because Dynamo does not guard on a class's attributes.
+request = _Request()
 
 
 @contextlib.contextmanager
@@ -49,11 +53,11 @@ def use_backend(name: str) -> Iterator[None]:
     what its forward saw.
     """
     check_choice("backend", name, [*BACKENDS, AUTO])
-    previous, Requested.backend = Requested.backend, name
+    previous, request.backend = request.backend, name
     try:
         yield
     finally:
-        Requested.backend = previous
+        request.backend = previous
 
 
 def choose(
@@ -68,4 +72,8 @@ def choose(
         if refusal is None:
             return backend, "; ".join(reasons) if requested == AUTO else "forced by use_backend"
         reasons.append(refusal)
-    raise RuntimeError(f"use_backend({requested!r}) can't run this matmul: {reasons[0]}")
+    raise refused(requested, reasons[0])
+
+
+def refused(backend: str, reason: str) -> RuntimeError:
+    return RuntimeError(f"use_backend('{backend}') can't run this matmul: {reason}")

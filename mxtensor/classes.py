@@ -42,5 +42,4 @@ def wrap(
 ) -> QuantizedTensor:
     """Put a packed matrix behind the class that its format belongs to."""
     cls = Float8Tensor if packed.scheme.format.is_float8 else MXTensor
-    codes, scales, tensor_scale, scheme, _ = packed
-    return cls(codes, list(shape), dtype, scales, tensor_scale, scheme.key, list(order))
+    return cls(packed.tensors(), list(shape), dtype, packed.scheme.key, list(order))

@@ -17,6 +17,8 @@ from mxtensor.quant_kernels.scheme import parse_scheme
 Handler = Callable[..., Any]
 Q = TypeVar("Q", bound="QuantizedTensor")
 
+_PARTS = ("_codes", "_scales", "_tensor_scale")
+
 
 @dataclass(eq=False)
 class WriteCount:
@@ -45,23 +47,22 @@ class QuantizedTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
-        cls: type[Q], codes: Tensor, shape: Sequence[int], dtype: torch.dtype, *_: Any
+        cls: type[Q], parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: Any
     ) -> Q:
-        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=codes.device)
+        return Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=parts[0].device)
 
     # Takes only tensors and constants, so that `torch.export` can record the call.
     @mark_subclass_constructor_exportable_experimental
     def __init__(
         self,
-        codes: Tensor,
+        parts: Sequence[Tensor],
         shape: Sequence[int],
         dtype: torch.dtype,
-        scales: Tensor,
-        tensor_scale: Tensor | None,
         scheme_key: str,
         order: Sequence[int],
     ) -> None:
-        self._codes, self._scales, self._tensor_scale = codes, scales, tensor_scale
+        self._codes, self._scales = parts[:2]
+        self._tensor_scale = parts[2] if len(parts) > 2 else None
         self._scheme_key, self._order = scheme_key, tuple(order)
         self._writes, self._copied_at = WriteCount(), None
 
@@ -148,7 +149,7 @@ class QuantizedTensor(Tensor):
         return twin
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[Any, ...]]:
-        names = ["_codes", "_scales"] + ["_tensor_scale"] * (self._tensor_scale is not None)
+        names = [name for name in _PARTS if getattr(self, name) is not None]
         return names, (self._scheme_key, self._order, self.dtype)
 
     @classmethod
@@ -156,9 +157,7 @@ class QuantizedTensor(Tensor):
         cls: type[Q], inner: dict[str, Tensor], metadata: Any, shape: Sequence[int], stride: Any
     ) -> Q:
         key, order, dtype = metadata
-        return cls(
-            inner["_codes"], shape, dtype, inner["_scales"], inner.get("_tensor_scale"), key, order
-        )
+        return cls([inner[name] for name in _PARTS if name in inner], shape, dtype, key, order)
 
     def __coerce_tangent_metadata__(self) -> Tensor:
         """Tells the compiler that the gradient of a quantized tensor is a plain one."""
@@ -207,7 +206,8 @@ class QuantizedTensor(Tensor):
         return self._in_logical_order(operators.decode(self._packed, dtype)).contiguous()
 
     def _refuse_write(self, what: str) -> NoReturn:
-        raise TypeError(
+        # Python's operators would swallow a TypeError, and turn `t *= 2` into `t = t * 2`.
+        raise RuntimeError(
             f"{what} would write to a {type(self).__name__}, which only copy_ can do: "
             "change its dequantize() instead, then copy_ the result back or quantize again"
         )

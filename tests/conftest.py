@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -12,6 +14,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("tests.helpers", "tests.dispatch.strict_scaled_mm")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
 
 _NEEDS = {"gpu": (8, 9), "blackwell": (10, 0)}
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from torch import nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
@@ -72,7 +73,9 @@ def _left_because(module: nn.Module) -> str | None:
     if layers.kind_of(module):
         return str(vars(module).get(LEFT_BECAUSE, "convert_to_mx has not seen it"))
     weights = module.parameters(recurse=False)
-    if isinstance(module, nn.Embedding) or not any(weight.ndim > 1 for weight in weights):
+    if isinstance(module, (nn.Embedding, ParametrizationList)) or not any(
+        weight.ndim > 1 for weight in weights
+    ):
         return None
     return f"{type(module).__name__} is not a linear layer"
 
@@ -85,9 +88,7 @@ def _converted(name: str, module: nn.Module, state: LayerState) -> LayerReport:
     plan = state.plan_on(weight.device)
     backends, reasons = {}, [_FOLDED] * plan.folded
     for gemm in GEMMS:
-        backend, reason = plan.backend(
-            gemm, weight.device, weight.dtype, selection.Requested.backend
-        )
+        backend, reason = plan.backend(gemm, weight.device, weight.dtype, selection.request.backend)
         backends[gemm] = backend.name
         reasons.append(reason or f"{backend.name} is the fastest on {device_facts(weight.device)}")
     reason = "; ".join(dict.fromkeys(reasons))

@@ -98,11 +98,14 @@ def _subclass(base: Any) -> type[nn.Module]:
         parts = [base.extra_repr(self), f"recipe={name_of(state.recipe)}" if state else ""]
         return ", ".join(filter(None, parts))
 
-    def apply(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        result = base._apply(self, *args, **kwargs)
-        if state := state_of(self):
-            state.follow(next(self.parameters()).device)
-        return result
+    def moving_history_too(method: Callable[..., Any]) -> Callable[..., Any]:
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            result = method(self, *args, **kwargs)
+            if state := state_of(self):
+                state.follow(next(self.parameters()).device)
+            return result
+
+        return call
 
     def reduce(self: nn.Module, protocol: Any) -> Any:
         return new_converted, (base,), self.__getstate__()
@@ -112,7 +115,8 @@ def _subclass(base: Any) -> type[nn.Module]:
         "_mx_base": base,
         "forward": found and found[1].forward,
         "extra_repr": extra_repr,
-        "_apply": apply,
+        "_apply": moving_history_too(base._apply),
+        "_load_from_state_dict": moving_history_too(base._load_from_state_dict),
         "__reduce_ex__": reduce,
     }
     return type(f"MX{base.__name__}", (base,), members)

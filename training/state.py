@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
+from mxtensor.dispatch.operands import TensorSpec
 from mxtensor.quant_kernels.operators import FLOAT_DTYPES
+from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import delayed
 from mxtensor.training.linear import Call, QuantizedLinear
 from mxtensor.training.plan import Plan, make_plan
-from mxtensor.training.recipes import GEMMS, Recipe
+from mxtensor.training.recipes import Recipe
 
 
 class LayerState:
@@ -53,15 +55,12 @@ class LayerState:
         call = Call(
             self.plan_on(x.device),
             dtype,
-            selection.Requested.backend,
+            selection.request.backend,
             training and x.requires_grad,
             training and weight.requires_grad,
         )
-        if call.backend != selection.AUTO and not torch.compiler.is_compiling():
-            # A forced backend that can't run a gradient's GEMM must say so now.
-            for gemm, needed in zip(GEMMS, (True, call.needs_dgrad, call.needs_wgrad), strict=True):
-                if needed:
-                    call.plan.backend(gemm, x.device, dtype, call.backend)
+        if call.backend != selection.AUTO:
+            _check_forced_backend(call, x.device)
         if self.histories and not torch.compiler.is_compiling():
             self.follow(x.device)
         history = self.histories[projection] if self.histories else None
@@ -75,6 +74,21 @@ class LayerState:
 @torch.compiler.assume_constant_result
 def _gains_from_folding(device: torch.device) -> bool:
     return device_facts(device).gains_from_folding
+
+
+def _check_forced_backend(call: Call, device: torch.device) -> None:
+    """If it can't run a gradient's GEMM, say so now rather than in backward."""
+    for (a, b), needed in (call.plan.dgrad, call.needs_dgrad), (call.plan.wgrad, call.needs_wgrad):
+        if needed and a is not None and b is not None:
+            refusal = _refusal(call.backend, a.stored.key, b.stored.key, device, call.dtype)
+            if refusal is not None:
+                raise selection.refused(call.backend, refusal)
+
+
+@torch.compiler.assume_constant_result
+def _refusal(backend: str, a: str, b: str, device: torch.device, dtype: torch.dtype) -> str | None:
+    a_spec, b_spec = (TensorSpec.of(parse_scheme(key)) for key in (a, b))
+    return selection.BACKENDS[backend].refusal(device_facts(device), a_spec, b_spec, dtype)
 
 
 def _checked_output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:

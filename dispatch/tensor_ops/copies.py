@@ -68,7 +68,7 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
     if not isinstance(target, QuantizedTensor):
         return NotImplemented
     if target._copied_at is not None:
-        raise TypeError(
+        raise RuntimeError(
             f"copy_ can't write through this view of a {type(target).__name__}, whose data is a "
             "copy: write to the whole tensor, or to a clone() of the view"
         )

@@ -58,7 +58,7 @@ def _check(func: Any, a: Tensor, b: Tensor, *others: Tensor) -> None:
                 f"{name} got tensors on {a.device} and {other.device}; move one with .to()"
             )
         if other.dtype != a.dtype:
-            raise TypeError(
+            raise ValueError(
                 f"{name} got dtypes {a.dtype} and {other.dtype}; convert one with .to()"
             )
 

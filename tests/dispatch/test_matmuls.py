@@ -93,7 +93,7 @@ def test_bad_operands_name_the_cause():
         torch.mm(a, a)
     with pytest.raises(ValueError, match="on cpu and meta"):
         a @ a.to("meta").t()
-    with pytest.raises(TypeError, match=r"torch\.float32 and torch\.bfloat16"):
+    with pytest.raises(ValueError, match=r"torch\.float32 and torch\.bfloat16"):
         a @ a.bfloat16().t()
     with pytest.raises(ValueError, match="'cublas', 'emulated'"), mx.use_backend("fast"):
         pass
@@ -110,8 +110,19 @@ def test_the_dispatched_op_sequence():
     x, w = varied(4, 64), varied(32, 64)
     with mx.trace() as log, Recorder():
         F.linear(mx.to_mx(x), mx.to_mx(w, "mxfp4"))
-    assert_expected_inline(" ".join(op for op in seen if "detach" not in op), """""")
-    assert_expected_inline(str(log), """""")
+    assert_expected_inline(
+        " ".join(op for op in seen if "detach" not in op),
+        """aten.permute.default mxtensor.cast.default aten.permute.default mxtensor.cast.default aten.t.default aten.mm.default""",
+    )
+    assert_expected_inline(
+        str(log),
+        """\
+cast rowwise 4x64 [mxfp8] on reference: the Triton kernels need an NVIDIA GPU
+cast rowwise 32x64 [mxfp4] on reference: the Triton kernels need an NVIDIA GPU
+matmul 4x64 @ 64x32 [mxfp8, mxfp4] on emulated: cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
+decode 4x64 [mxfp8] on reference: the Triton kernels need an NVIDIA GPU
+decode 32x64 [mxfp4] on reference: the Triton kernels need an NVIDIA GPU""",
+    )
 
 
 def test_trace_sees_other_threads_and_names_profiler_ranges():

@@ -153,7 +153,7 @@ def test_gradients_flow_through_views():
 def test_writes_raise_and_change_nothing(write):
     tensor = mx.to_mx(varied(4, 64))
     before = tensor.dequantize()
-    with pytest.raises(TypeError, match=r"MXTensor.*(dequantize|whole tensor)"):
+    with pytest.raises(RuntimeError, match=r"MXTensor.*(dequantize|whole tensor)"):
         exec(write, {"torch": torch, "t": tensor})
     assert_same(tensor.dequantize(), before)
 

@@ -58,7 +58,25 @@ def converted_names(model):
 
 def test_the_default_choice_and_its_explanation():
     model = mx.convert_to_mx(zoo(), {"moe": "mxfp8_folded", "*": "mxfp8"}, skip="*.down")
-    assert_expected_inline(str(mx.explain(model)), """""")
+    assert_expected_inline(
+        str(mx.explain(model)),
+        """\
+layer          recipe         forward   dgrad     wgrad     why
+mlp.gate       mxfp8          emulated  emulated  emulated  [1]
+mlp.down       not converted  -         -         -         skip has '*.down'
+moe.gate       not converted  -         -         -         it is an MoE router
+moe.experts.0  mxfp8_folded   emulated  emulated  emulated  [2]
+narrow         not converted  -         -         -         its 8 features are narrower than a block of 32
+doubled        not converted  -         -         -         it has a forward of its own
+patched        not converted  -         -         -         it has a forward of its own
+lazy           not converted  -         -         -         it is lazy; run the model once, then convert
+normed         not converted  -         -         -         its weight is parametrized
+conv           not converted  -         -         -         Conv1d is not a linear layer
+head           not converted  -         -         -         it is the output head
+[1] cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
+[2] folded: block scales move into the elements, and the GEMMs run as row-scaled FP8; cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
+2 of 11 layers converted""",
+    )
     assert model.head.weight is model.embedding.weight
 
 

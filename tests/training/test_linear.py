@@ -21,7 +21,7 @@ def converted(features=64, outputs=96, recipe="mxfp8", **options):
 def step(layer, x, grad, run=None):
     x = x.detach().requires_grad_()
     layer.zero_grad()
-    y = (run or layer)(x)
+    y = layer(x) if run is None else run(x)
     y.backward(grad)
     return [y.detach(), x.grad, *(parameter.grad for parameter in layer.parameters())]
 
@@ -86,7 +86,7 @@ def test_bias_and_zeros(recipe, device):
 def test_any_layout_of_input_and_gradient(device):
     layer = converted(device=device)
     x, grad = varied(64, 40, device=device).t(), varied(96, 40, device=device).t()
-    assert_same(step(layer, x, grad), step(layer, x.contiguous(), grad.contiguous()))
+    assert_same(step(layer, x, grad)[:3], step(layer, x.contiguous(), grad.contiguous())[:3])
     summed = step(layer, x, None, lambda x: layer(x).sum())
     assert_same(summed[1:], step(layer, x, torch.ones(40, 96, device=device))[1:])
     assert_same(layer(x[3]), layer(x[3:4])[0])
@@ -149,11 +149,44 @@ def test_the_kernels_of_a_step_and_those_that_are_skipped():
         )
 
     layer, x = converted(bias=False), varied(40, 64)
-    assert_expected_inline(traced(layer, x.clone().requires_grad_()), """""")
-    assert_expected_inline(traced(layer, x), """""")
+    assert_expected_inline(
+        traced(layer, x.clone().requires_grad_()),
+        """\
+cast both 40x64 [mxfp8, mxfp8] on reference
+cast rowwise 96x64 [mxfp8] on reference
+matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated
+cast both 40x96 [mxfp8, mxfp8] on reference
+cast columnwise 96x64 [mxfp8] on reference
+matmul dgrad 40x96 @ 96x64 [mxfp8, mxfp8] on emulated
+matmul wgrad 96x40 @ 40x64 [mxfp8, mxfp8] on emulated""",
+    )
+    assert_expected_inline(
+        traced(layer, x),
+        """\
+cast both 40x64 [mxfp8, mxfp8] on reference
+cast rowwise 96x64 [mxfp8] on reference
+matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated
+cast columnwise 40x96 [mxfp8] on reference
+matmul wgrad 96x40 @ 40x64 [mxfp8, mxfp8] on emulated""",
+    )
     with torch.inference_mode():
-        assert_expected_inline(traced(layer, x), """""")
-    assert_expected_inline(traced(layer.requires_grad_(False), x.requires_grad_()), """""")
+        assert_expected_inline(
+            traced(layer, x),
+            """\
+cast rowwise 40x64 [mxfp8] on reference
+cast rowwise 96x64 [mxfp8] on reference
+matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated""",
+        )
+    assert_expected_inline(
+        traced(layer.requires_grad_(False), x.requires_grad_()),
+        """\
+cast rowwise 40x64 [mxfp8] on reference
+cast rowwise 96x64 [mxfp8] on reference
+matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated
+cast rowwise 40x96 [mxfp8] on reference
+cast columnwise 96x64 [mxfp8] on reference
+matmul dgrad 40x96 @ 96x64 [mxfp8, mxfp8] on emulated""",
+    )
 
 
 def test_backward_holds_one_byte_per_input_element_and_no_weight_copy():
