@@ -52,7 +52,13 @@ def run() -> Iterator[Row]:
     mxfp8 = checked_scheme(FORMATS["mxfp8"], None, None, "nearest", swizzled=True)
     add("mxfp8 columnwise", functools.partial(mx.to_mx, x, axis=0), mxfp8, [x.t()])
     for name, scheme, reads in (("mxfp8 both", mxfp8, 1), ("folded both", mxfp8.folding(), 2)):
-        add(name, functools.partial(operators.cast, x, scheme, scheme), scheme, [x, x.t()], reads)
+        add(
+            name,
+            functools.partial(operators.cast, x, scheme, True, True),
+            scheme,
+            [x, x.t()],
+            reads,
+        )
 
     works["mxfp8 decode"] = mx.to_mx(x).dequantize
     works["torchao rowwise, eager"] = functools.partial(torchao_cast, x)

@@ -31,10 +31,8 @@ def matmul(
     role: str = "",
 ) -> Tensor:
     """`a @ b.T + bias` as `[batch * M, N]`. By default, `use_backend` decides at run time."""
-    product: Tensor = torch.ops.mxtensor.matmul.default(
-        *_flatten(a), *_flatten(b), bias, out_dtype, fast_accumulation, batch, backend, role
-    )
-    return product
+    options = bias, out_dtype, fast_accumulation, batch, backend, role
+    return _matmul(*_flatten(a), *_flatten(b), *options)
 
 
 def _flatten(operand: Operand) -> tuple[Any, ...]:
@@ -114,7 +112,7 @@ _OPERAND = (
     "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_tensor_scale, str? {0}_scheme, "
     "SymInt {0}_length, bool {0}_transposed"
 )
-define_operator(
+_matmul = define_operator(
     f"matmul({_OPERAND.format('a')}, {_OPERAND.format('b')}, Tensor? bias, ScalarType out_dtype, "
     "bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
     _run,

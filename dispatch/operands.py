@@ -1,5 +1,6 @@
 """What a backend is asked to multiply: `a @ b.T`, where both operands are `[rows, K]`."""
 
+import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,11 +20,12 @@ class TensorSpec:
     block: tuple[int, int] | None = None
     blocks_along_k: bool = True
 
-    @classmethod
-    def of(cls, scheme: Scheme | None, blocks_along_k: bool = True) -> "TensorSpec":
+    @staticmethod
+    @functools.cache
+    def of(scheme: Scheme | None, blocks_along_k: bool = True) -> "TensorSpec":
         if scheme is None:
-            return cls(format=None)
-        return cls(format=scheme.format, block=scheme.block, blocks_along_k=blocks_along_k)
+            return TensorSpec(format=None)
+        return TensorSpec(format=scheme.format, block=scheme.block, blocks_along_k=blocks_along_k)
 
 
 class Operand(NamedTuple):

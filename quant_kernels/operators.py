@@ -7,7 +7,6 @@ code. They use the low-level registration API, which costs a fraction of `custom
 import functools
 import importlib
 import importlib.util
-import typing
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
@@ -27,19 +26,35 @@ _library = torch.library.Library("mxtensor", "DEF")
 
 def define_operator(
     schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag
-) -> None:
-    """Register `torch.ops.mxtensor.<name>`, with one implementation for every device."""
+) -> Callable[..., Any]:
+    """Register `torch.ops.mxtensor.<name>`, with one implementation for every device.
+
+    Returns a function that calls it, and skips the dispatcher when nothing would intercept.
+    """
     name = _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, *tags))
     _library.impl(name, run, "CompositeExplicitAutograd")
-    # The results carry no gradient: the callers' autograd Functions define it.
+    # The results carry no gradient: callers run inside an autograd Function, which defines it.
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")
     torch.library.register_fake(f"mxtensor::{name}", fake, lib=_library)
+    operator = getattr(torch.ops.mxtensor, name).default
+
+    def call(first: Tensor, *rest: Any) -> Any:
+        direct = (
+            not torch.compiler.is_compiling()
+            and type(first) in (Tensor, torch.nn.Parameter)
+            and first.is_cuda
+            and not torch._C._len_torch_dispatch_stack()
+        )
+        return run(first, *rest) if direct else operator(first, *rest)
+
+    return call
 
 
 def cast(
     x: Tensor,
-    rowwise: Scheme | None,
-    columnwise: Scheme | None = None,
+    scheme: Scheme,
+    rowwise: bool,
+    columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
 ) -> tuple[Packed | None, Packed | None, Tensor | None]:
@@ -48,39 +63,34 @@ def cast(
     A positive `prior_amax` sets per-tensor scales in place of the tensor's own maximum, which
     then comes back as the third result.
     """
-    if rowwise is None and columnwise is None:
+    if not (rowwise or columnwise):
         return None, None, None
-    keys = (rowwise.key if rowwise else None, columnwise.key if columnwise else None)
-    parts = list(torch.ops.mxtensor.cast.default(x.detach(), *keys, seed, prior_amax))
-    by_rows = _take_packed(parts, rowwise, x.shape[1])
-    by_columns = _take_packed(parts, columnwise, x.shape[0])
+    parts = list(_cast(x, scheme.key, rowwise, columnwise, seed, prior_amax))
+    by_rows = _take_packed(parts, scheme, x.shape[1]) if rowwise else None
+    by_columns = _take_packed(parts, scheme, x.shape[0]) if columnwise else None
     return by_rows, by_columns, parts[0] if parts else None
 
 
 def cast_rows(x: Tensor, scheme: Scheme) -> Packed:
     """Quantize a matrix along its rows, drawing a seed if the scheme needs one."""
     seed = draw_seeds(1, x.device) if scheme.stochastic else None
-    return typing.cast(Packed, cast(x, scheme, seed=seed)[0])
+    return _take_packed(list(_cast(x, scheme.key, True, False, seed, None)), scheme, x.shape[1])
 
 
 def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tensor:
     """The values of a quantized matrix, or of its transpose, saturated to `dtype`."""
-    key, length = packed.scheme.key, packed.length
-    values: Tensor = torch.ops.mxtensor.decode.default(*packed[:3], key, length, dtype, transpose)
-    return values
+    return _decode(*packed[:3], packed.scheme.key, packed.length, dtype, transpose)
 
 
 def hadamard(x: Tensor) -> Tensor:
     """Rotate each group of 16 rows by a fixed random Hadamard matrix."""
-    rotated: Tensor = torch.ops.mxtensor.hadamard.default(x.detach())
-    return rotated
+    return _hadamard(x)
 
 
 def draw_seeds(count: int, device: torch.device) -> Tensor:
     """Seeds for stochastic rounding, from the device's default generator."""
     # The compiler never merges two `empty` calls, so it can't merge two draws either.
-    seeds: Tensor = torch.ops.mxtensor.draw_seeds.default(torch.empty(count, device=device))
-    return seeds
+    return _draw_seeds(torch.empty(count, device=device))
 
 
 @functools.cache
@@ -107,9 +117,7 @@ def _event(op: str, device: torch.device, shape: tuple[int, ...], **details: Any
     return Event(op=op, backend=backend, reason=reason, shapes=(tuple(shape),), **details)
 
 
-def _take_packed(parts: list[Tensor], scheme: Scheme | None, length: int) -> Packed | None:
-    if scheme is None:
-        return None
+def _take_packed(parts: list[Tensor], scheme: Scheme, length: int) -> Packed:
     codes, scales = parts.pop(0), parts.pop(0)
     tensor_scale = parts.pop(0) if scheme.format.scale == "e4m3" else None
     return Packed(codes, scales, tensor_scale, scheme.stored, length)
@@ -125,23 +133,24 @@ def _narrowed(x: Tensor) -> Tensor:
 
 def _run_cast(
     x: Tensor,
-    rowwise: str | None,
-    columnwise: str | None,
+    key: str,
+    rowwise: bool,
+    columnwise: bool,
     seed: Tensor | None,
     prior_amax: Tensor | None,
 ) -> list[Tensor]:
-    schemes = [parse_scheme(key) if key else None for key in (rowwise, columnwise)]
-    if seed is None and any(scheme and scheme.stochastic for scheme in schemes):
+    scheme = parse_scheme(key)
+    if seed is None and scheme.stochastic:
         raise ValueError("stochastic rounding needs a seed")
 
     def describe() -> Event:
         role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
-        formats = tuple(s.label + " folded" * s.folded for s in schemes if s)
-        return _event("cast", x.device, x.shape, role=role, formats=formats)
+        label = scheme.label + " folded" * scheme.folded
+        return _event("cast", x.device, x.shape, role=role, formats=(label,))
 
     with record(describe):
         kernels = _kernels(x.device) if x.numel() else reference
-        results, amax = kernels.cast(_narrowed(x), *schemes, seed, prior_amax)
+        results, amax = kernels.cast(_narrowed(x), scheme, rowwise, columnwise, seed, prior_amax)
     if amax is None:
         return [part for packed in results for part in packed.tensors()]
     # A scale from earlier maxima must still report this tensor's NaN or Inf.
@@ -152,15 +161,15 @@ def _run_cast(
 
 def _fake_cast(
     x: Tensor,
-    rowwise: str | None,
-    columnwise: str | None,
+    key: str,
+    rowwise: bool,
+    columnwise: bool,
     seed: Tensor | None,
     prior_amax: Tensor | None,
 ) -> list[Tensor]:
-    rows, columns = x.shape
-    parts = Packed.empty(x, parse_scheme(rowwise), rows, columns).tensors() if rowwise else []
-    if columnwise:
-        parts += Packed.empty(x, parse_scheme(columnwise), columns, rows).tensors()
+    scheme, (rows, columns) = parse_scheme(key), x.shape
+    parts = Packed.empty(x, scheme, rows, columns).tensors() if rowwise else []
+    parts += Packed.empty(x, scheme, columns, rows).tensors() if columnwise else []
     return parts if prior_amax is None else [*parts, x.new_empty((1, 1), dtype=torch.float32)]
 
 
@@ -202,24 +211,25 @@ def _run_hadamard(x: Tensor) -> Tensor:
         return rotated.to(x.dtype)
 
 
-define_operator(
-    "cast(Tensor x, str? rowwise, str? columnwise, Tensor? seed, Tensor? prior_amax) -> Tensor[]",
+_cast = define_operator(
+    "cast(Tensor x, str scheme, bool rowwise, bool columnwise, Tensor? seed, Tensor? prior_amax)"
+    " -> Tensor[]",
     _run_cast,
     _fake_cast,
 )
-define_operator(
+_decode = define_operator(
     "decode(Tensor codes, Tensor scales, Tensor? tensor_scale, str scheme, SymInt length, "
     "ScalarType dtype, bool transpose) -> Tensor",
     _run_decode,
     _fake_decode,
 )
-define_operator(
+_hadamard = define_operator(
     "hadamard(Tensor x) -> Tensor",
     _run_hadamard,
     lambda x: x.new_empty(round_up(x.shape[0], reference.HADAMARD_SIZE), x.shape[1]),
 )
 # An operator of our own, because Inductor would swap `randint` for its own generator.
-define_operator(
+_draw_seeds = define_operator(
     "draw_seeds(Tensor like) -> Tensor",
     lambda like: torch.randint(2**32, like.shape, device=like.device),
     lambda like: torch.empty_like(like, dtype=torch.int64),

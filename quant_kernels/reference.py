@@ -17,15 +17,16 @@ _E8M0_NAN = 255
 
 def cast(
     x: Tensor,
-    rowwise: Scheme | None,
-    columnwise: Scheme | None,
+    scheme: Scheme,
+    rowwise: bool,
+    columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
 ) -> tuple[list[Packed], Tensor | None]:
     """Quantize a matrix, its transpose or both. With `prior_amax`, also return the real maximum."""
-    values = x.float()
+    values = x.detach().float()
     sides = [(values, rowwise), (values.t(), columnwise)]
-    results = [quantize(side, scheme, seed, prior_amax) for side, scheme in sides if scheme]
+    results = [quantize(side, scheme, seed, prior_amax) for side, wanted in sides if wanted]
     return results, None if prior_amax is None else _amax(values, PER_TENSOR)
 
 

@@ -47,7 +47,7 @@ class Scheme:
         scheme = self.row_scaled() if self.folded else self
         return scheme.replace(stochastic=False, scale_mode=scheme.format.scale_modes[0])
 
-    @property
+    @functools.cached_property
     def outer_block(self) -> tuple[int, int] | None:
         """The row or tensor whose maximum must be known before any element is rounded."""
         if self.block == PER_TENSOR or self.format.scale == "e4m3":
@@ -101,7 +101,8 @@ class Scheme:
 
     def width(self, length: int) -> int:
         """Elements in a stored row, padding included."""
-        return round_up(length, max(self.align, self.block[1]))
+        multiple = max(self.align, self.block[1])
+        return (length + multiple - 1) // multiple * multiple
 
     def blocks_in(self, length: int) -> int:
         return 1 if self.block[1] == WHOLE else ceil_div(length, self.block[1])

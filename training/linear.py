@@ -17,7 +17,6 @@ from mxtensor.dispatch.matmul import matmul
 from mxtensor.dispatch.operands import Operand
 from mxtensor.quant_kernels import operators
 from mxtensor.quant_kernels.packed import Packed
-from mxtensor.quant_kernels.scheme import Scheme
 from mxtensor.training import delayed
 from mxtensor.training.plan import Plan
 
@@ -43,12 +42,9 @@ class QuantizedLinear(torch.autograd.Function):
         # Drawn here for the backward too, where checkpointing would not repeat the draw.
         seeds = operators.draw_seeds(3, x.device) if plan.stochastic else None
         priors = None if history is None else delayed.prior_maxima(history)
-        x_scheme = plan.wgrad[1] if call.needs_wgrad else None
-        x_rows, x_columns, x_amax = _cast(x, INPUT, plan.forward[0], x_scheme, plan, seeds, priors)
-        # Taking the seed even if it is unused keeps a compiler from moving the draw to backward.
-        w_rows, _, w_amax = operators.cast(
-            weight, plan.forward[1], None, _pick(seeds, WEIGHT), _pick(priors, WEIGHT)
-        )
+        by_columns = plan.wgrad and call.needs_wgrad
+        x_rows, x_columns, x_amax = _cast(x, INPUT, plan.forward, by_columns, plan, seeds, priors)
+        w_rows, _, w_amax = _cast(weight, WEIGHT, plan.forward, False, plan, seeds, priors)
 
         held: tuple[Tensor | None, ...] = (None, None, None)
         if call.needs_wgrad:
@@ -76,22 +72,19 @@ class QuantizedLinear(torch.autograd.Function):
             )
         (grad,), call, plan = grads, ctx.call, ctx.call.plan
         weight, seeds, priors, x_amax, w_amax, *held = ctx.saved_tensors
-        by_rows = plan.dgrad[0] if call.needs_dgrad else None
-        by_columns = plan.wgrad[0] if call.needs_wgrad else None
+        by_rows, by_columns = plan.dgrad and call.needs_dgrad, plan.wgrad and call.needs_wgrad
         g_rows, g_columns, g_amax = _cast(grad, GRAD, by_rows, by_columns, plan, seeds, priors)
 
         x_grad = weight_grad = None
         if call.needs_dgrad:
-            _, w_columns, seen = _cast(weight, WEIGHT, None, plan.dgrad[1], plan, seeds, priors)
+            _, w_columns, seen = _cast(weight, WEIGHT, False, plan.dgrad, plan, seeds, priors)
             w_amax = seen if w_amax is None else w_amax
             a, b = _operand(g_rows, grad, call), _operand(w_columns, weight, call, transposed=True)
             x_grad = matmul(a, b, ctx.dtypes[0], backend=call.backend, role="dgrad")
         if call.needs_wgrad:
             x_columns = None
             if g_columns is not None:
-                x_columns = Packed(
-                    held[0], held[1], held[2], plan.wgrad[1].stored, g_columns.length
-                )
+                x_columns = Packed(held[0], held[1], held[2], plan.input.stored, g_columns.length)
             a = _operand(g_columns, grad, call, transposed=True)
             b = _operand(x_columns, held[0], call, transposed=True)
             weight_grad = matmul(a, b, ctx.dtypes[1], backend=call.backend, role="wgrad")
@@ -103,19 +96,24 @@ class QuantizedLinear(torch.autograd.Function):
 def _cast(
     tensor: Tensor,
     operand: int,
-    rowwise: Scheme | None,
-    columnwise: Scheme | None,
+    rowwise: bool,
+    columnwise: bool,
     plan: Plan,
     seeds: Tensor | None,
     priors: Tensor | None,
 ) -> tuple[Packed | None, Packed | None, Tensor | None]:
-    scheme = rowwise or columnwise
-    # Without a seed of their own, equal casts of an input that layers share compile into one.
-    seed = _pick(seeds, operand) if scheme is not None and scheme.stochastic else None
-    if plan.hadamard and operand != WEIGHT and columnwise is not None:
-        by_rows = operators.cast(tensor, rowwise, None, seed)[0]
-        return by_rows, operators.cast(operators.hadamard(tensor), None, columnwise, seed)[1], None
-    return operators.cast(tensor, rowwise, columnwise, seed, _pick(priors, operand))
+    scheme = (plan.input, plan.weight, plan.grad)[operand]
+    # An unused seed would stop a compiler from merging the casts of an input that layers share.
+    # The weight takes one anyway, which keeps the draw from being moved to backward.
+    seed = _pick(seeds, operand) if scheme.stochastic or operand == WEIGHT else None
+    if plan.hadamard and operand != WEIGHT and columnwise:
+        by_rows = operators.cast(tensor, scheme, rowwise, False, seed)[0]
+        return (
+            by_rows,
+            operators.cast(operators.hadamard(tensor), scheme, False, True, seed)[1],
+            None,
+        )
+    return operators.cast(tensor, scheme, rowwise, columnwise, seed, _pick(priors, operand))
 
 
 def _pick(per_operand: Tensor | None, operand: int) -> Tensor | None:

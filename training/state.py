@@ -78,9 +78,13 @@ def _gains_from_folding(device: torch.device) -> bool:
 
 def _check_forced_backend(call: Call, device: torch.device) -> None:
     """If it can't run a gradient's GEMM, say so now rather than in backward."""
-    for (a, b), needed in (call.plan.dgrad, call.needs_dgrad), (call.plan.wgrad, call.needs_wgrad):
-        if needed and a is not None and b is not None:
-            refusal = _refusal(call.backend, a.stored.key, b.stored.key, device, call.dtype)
+    plan = call.plan
+    dgrad, wgrad = plan.dgrad and call.needs_dgrad, plan.wgrad and call.needs_wgrad
+    for other, runs in (plan.weight, dgrad), (plan.input, wgrad):
+        if runs:
+            refusal = _refusal(
+                call.backend, plan.grad.stored.key, other.stored.key, device, call.dtype
+            )
             if refusal is not None:
                 raise selection.refused(call.backend, refusal)
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.elements import as_bits
+from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.scales import largest
 from mxtensor.quant_kernels.scheme import ceil_div
 
@@ -34,14 +35,13 @@ def raise_maxima(pointer: tl.tensor, amax: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["rows"])
 def amax_kernel(
     x_ptr: tl.tensor,
+    maxima_ptr: tl.tensor,
+    prior_ptr: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    maxima_ptr: tl.tensor,
-    prior_ptr: tl.tensor,
     BY_ROW: tl.constexpr,
     BY_COLUMN: tl.constexpr,
-    OVERALL: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
@@ -53,32 +53,28 @@ def amax_kernel(
     row, column = index // across * R + tl.arange(0, R), index % across * C + tl.arange(0, C)
     magnitudes = tl.abs(load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32))
     if BY_ROW:
-        raise_maxima(maxima_ptr + 1 + row, largest(magnitudes, 1), row < rows)
+        raise_maxima(maxima_ptr + columns + row, largest(magnitudes, 1), row < rows)
     if BY_COLUMN:
-        raise_maxima(maxima_ptr + 1 + rows + column, largest(magnitudes, 0), column < columns)
-    if OVERALL:
+        raise_maxima(maxima_ptr + column, largest(magnitudes, 0), column < columns)
+    if not BY_ROW and not BY_COLUMN:
         raise_maxima(maxima_ptr, largest(magnitudes, None), None)
 
 
-def maxima(x: Tensor, by_row: bool, by_column: bool, overall: bool, prior: Tensor | None) -> Tensor:
-    """One buffer: the tensor's maximum, then its rows', then its columns'. A positive `prior`
-    makes the pass unnecessary and leaves zeros.
+def maxima(x: Tensor, by_row: bool, by_column: bool, prior: Tensor | None = None) -> Tensor:
+    """The columns' maxima and then the rows', or with neither flag the tensor's.
+
+    A positive `prior` makes the pass unnecessary, and leaves zeros.
     """
     rows, columns = x.shape
-    buffer = x.new_zeros(1 + (rows + columns) * (by_row or by_column), dtype=torch.float32)
-    tile = tiles.AMAX
-    amax_kernel[(ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns),)](
-        x,
-        x.stride(0),
-        rows,
-        columns,
-        buffer,
-        prior,
-        by_row,
-        by_column,
-        overall,
-        tile.rows,
-        tile.columns,
-        num_warps=tile.warps,
+    by_line = by_row or by_column
+    buffer = x.new_zeros(columns + rows if by_line else 1, dtype=torch.float32)
+    tile = tiles.LINE_AMAX if by_line else tiles.TENSOR_AMAX
+    launch(
+        amax_kernel,
+        ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns),
+        (x, buffer, prior),
+        (x.stride(0), rows, columns),
+        (by_row, by_column, tile.rows, tile.columns),
+        tile.warps,
     )
     return buffer

@@ -5,99 +5,115 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mxtensor.quant_kernels.formats import PER_ROW
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.amax_kernel import load_tile, maxima, raise_maxima
+from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
+from mxtensor.quant_kernels.gpu.rows_kernel import cast_rows
 from mxtensor.quant_kernels.gpu.scales import largest
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
 
+_ABSENT = (None, None, None)
+
 
 @triton.jit
-def _outer_amax(
-    tile: tl.tensor,
-    row: tl.tensor,
-    rows: tl.tensor,
+def tile_origin(
+    down: tl.tensor, across: tl.tensor, R: tl.constexpr, C: tl.constexpr, BAND: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Programs go down bands of `BAND` tiles, so that transposed writes fill whole lines early."""
+    band, index = tl.program_id(0) // (BAND * across), tl.program_id(0) % (BAND * across)
+    height = 1 if BAND == 1 else tl.minimum(BAND, down - band * BAND)
+    return (band * BAND + index % height) * R, index // height * C
+
+
+@triton.jit
+def outer_amax(
     maxima_ptr: tl.tensor,
-    offset: tl.tensor,
     prior_ptr: tl.tensor,
+    offset: tl.tensor,
+    line: tl.tensor,
+    lines: tl.tensor,
     S: tl.constexpr,
 ) -> tl.tensor:
-    if S.outer == "tensor":
+    """What the first pass found, for `quantize_tile`."""
+    if S.outer == "row":
+        return tl.load(maxima_ptr + offset + line[:, None], (line < lines)[:, None], 0.0)
+    elif S.outer == "tensor":
         amax = tl.load(maxima_ptr)
         if prior_ptr is not None:
             prior = tl.load(prior_ptr)
             amax = tl.where(prior > 0, prior, amax)
         return tl.broadcast_to(amax, (1, 1))
-    elif S.outer == "row" and maxima_ptr is not None:
-        return tl.load(maxima_ptr + offset + row[:, None], (row < rows)[:, None], 0.0)
     else:
-        # The tile holds whole rows, or the result goes unused.
-        return largest(tl.abs(tile), 1)[:, None]
+        return tl.zeros((1, 1), tl.float32)
 
 
-@triton.jit(do_not_specialize=["rows", "across"])
+@triton.jit(do_not_specialize=["rows", "down", "across"])
 def cast_kernel(
     x_ptr: tl.tensor,
-    stride: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-    across: tl.tensor,
     rowwise_codes: tl.tensor,
     rowwise_scales: tl.tensor,
     rowwise_tensor_scale: tl.tensor,
-    rowwise_width: tl.tensor,
     columnwise_codes: tl.tensor,
     columnwise_scales: tl.tensor,
     columnwise_tensor_scale: tl.tensor,
-    columnwise_width: tl.tensor,
     maxima_ptr: tl.tensor,
     prior_ptr: tl.tensor,
     seed_ptr: tl.tensor,
-    ROWWISE: tl.constexpr,
-    COLUMNWISE: tl.constexpr,
+    stride: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    padded_rows: tl.tensor,
+    padded_columns: tl.tensor,
+    down: tl.tensor,
+    across: tl.tensor,
+    S: tl.constexpr,
     COLUMN_LOAD: tl.constexpr,
+    RUN: tl.constexpr,
+    BAND: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
-    top, left = tl.program_id(0) // across * R, tl.program_id(0) % across * C
+    top, left = tile_origin(down, across, R, C, BAND)
     row, column = top + tl.arange(0, R), left + tl.arange(0, C)
     tile = load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32)
-    if ROWWISE is not None:
+    if rowwise_codes is not None:
         quantize_tile(
             tile,
             top,
             left,
             rows,
             columns,
-            rowwise_width,
-            _outer_amax(tile, row, rows, maxima_ptr, 1, prior_ptr, ROWWISE),
+            padded_columns,
+            outer_amax(maxima_ptr, prior_ptr, columns, row, rows, S),
             rowwise_codes,
             rowwise_scales,
             rowwise_tensor_scale,
             seed_ptr,
-            ROWWISE,
+            S,
+            RUN,
         )
-    if COLUMNWISE is not None:
+    if columnwise_codes is not None:
         if COLUMN_LOAD:
             # Narrow loads leave each thread whole column blocks, whose maxima need no shuffles.
             narrow = tl.max_contiguous(left + tl.arange(0, C), COLUMN_LOAD)
             tile = load_tile(x_ptr, stride, row, narrow, rows, columns).to(tl.float32)
-        flipped = tl.trans(tile)
         quantize_tile(
-            flipped,
+            tl.trans(tile),
             left,
             top,
             columns,
             rows,
-            columnwise_width,
-            _outer_amax(flipped, column, columns, maxima_ptr, 1 + rows, prior_ptr, COLUMNWISE),
+            padded_rows,
+            outer_amax(maxima_ptr, prior_ptr, 0, column, columns, S),
             columnwise_codes,
             columnwise_scales,
             columnwise_tensor_scale,
             seed_ptr,
-            COLUMNWISE,
+            S,
         )
     if prior_ptr is not None:
         raise_maxima(maxima_ptr, largest(tl.abs(tile), None), None)
@@ -105,52 +121,54 @@ def cast_kernel(
 
 def cast(
     x: Tensor,
-    rowwise: Scheme | None,
-    columnwise: Scheme | None,
+    scheme: Scheme,
+    rowwise: bool,
+    columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
 ) -> tuple[list[Packed], Tensor | None]:
     if x.stride(1) != 1:
         if x.stride(0) == 1:
-            results, amax = cast(x.t(), columnwise, rowwise, seed, prior_amax)
+            results, amax = cast(x.t(), scheme, columnwise, rowwise, seed, prior_amax)
             return results[::-1], amax
         x = x.contiguous()
     rows, columns = x.shape
-    by_rows = Packed.empty(x, rowwise, rows, columns) if rowwise else None
-    by_columns = Packed.empty(x, columnwise, columns, rows) if columnwise else None
-    specs = spec_of(rowwise), spec_of(columnwise)
-    outer = [spec.outer if spec else "" for spec in specs]
-    tile = tiles.whole_row_tile(rowwise, columns) if rowwise and not columnwise else None
-
-    with torch.cuda.device_of(x):
-        first_pass = None
-        if tile is None and any(outer):
-            first_pass = maxima(
-                x, outer[0] == "row", outer[1] == "row", "tensor" in outer, prior_amax
-            )
-        tile = tile or tiles.cast_tile(rowwise, columnwise)
-        # The grid covers the padding too, of codes and of swizzled scales: 128 bounds them all.
-        across = ceil_div(round_up(columns, 128), tile.columns)
-        cast_kernel[(ceil_div(round_up(rows, 128), tile.rows) * across,)](
-            x,
-            x.stride(0),
-            rows,
-            columns,
-            across,
-            *_destination(by_rows),
-            *_destination(by_columns),
-            first_pass,
-            prior_amax,
-            seed,
-            *specs,
-            tile.column_load,
-            tile.rows,
-            tile.columns,
-            num_warps=tile.warps,
-        )
+    by_rows = Packed.empty(x, scheme, rows, columns) if rowwise else None
+    by_columns = Packed.empty(x, scheme, columns, rows) if columnwise else None
     results = [packed for packed in (by_rows, by_columns) if packed]
+    seed, first_pass = seed if scheme.stochastic else None, None
+
+    if by_rows and tiles.holds_whole_rows(scheme, columns):
+        first_pass = x.new_zeros(columns, dtype=torch.float32) if columnwise else None
+        cast_rows(x, scheme, by_rows, first_pass, seed)
+        by_rows = None
+    elif scheme.outer_block is not None:
+        by_line = scheme.outer_block == PER_ROW
+        first_pass = maxima(x, by_line and rowwise, by_line and columnwise, prior_amax)
+    if by_rows or by_columns:
+        cast_tiles(x, scheme, by_rows, by_columns, first_pass, prior_amax, seed)
     return results, None if prior_amax is None or first_pass is None else first_pass.view(1, 1)
 
 
-def _destination(packed: Packed | None) -> tuple[object, ...]:
-    return (*packed[:3], packed.width) if packed else (None,) * 4
+def cast_tiles(
+    x: Tensor,
+    scheme: Scheme,
+    by_rows: Packed | None,
+    by_columns: Packed | None,
+    first_pass: Tensor | None,
+    prior_amax: Tensor | None,
+    seed: Tensor | None,
+) -> None:
+    rows, columns = x.shape
+    tile = tiles.cast_tile(scheme, by_rows is not None, by_columns is not None)
+    # The grid covers the padding too, of codes and of swizzled scales: 128 bounds them all.
+    down = ceil_div(round_up(rows, 128), tile.rows)
+    across = ceil_div(round_up(columns, 128), tile.columns)
+    launch(
+        cast_kernel,
+        down * across,
+        (x, *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3], first_pass, prior_amax, seed),
+        (x.stride(0), rows, columns, scheme.width(rows), scheme.width(columns), down, across),
+        (spec_of(scheme), tile.column_load, tile.run, tile.band, tile.rows, tile.columns),
+        tile.warps,
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.elements import decode as decode_elements
 from mxtensor.quant_kernels.gpu.elements import from_fp8, load_codes
+from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.scales import decode_e8m0, scale_offsets, times_blocks
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
@@ -67,22 +68,15 @@ def decode_kernel(
 
 
 def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tensor:
-    rows, length, tile = packed.rows, packed.length, tiles.DECODE
+    rows, length = packed.rows, packed.length
+    tile = tiles.TRANSPOSING_DECODE if transpose else tiles.DECODE
     out = packed.codes.new_empty((length, rows) if transpose else (rows, length), dtype=dtype)
-    with torch.cuda.device_of(out):
-        decode_kernel[(ceil_div(rows, tile.rows) * ceil_div(length, tile.columns),)](
-            packed.codes.contiguous(),
-            packed.scales.contiguous(),
-            packed.tensor_scale,
-            out,
-            rows,
-            length,
-            packed.width,
-            spec_of(packed.scheme),
-            torch.finfo(dtype).max,
-            transpose,
-            tile.rows,
-            tile.columns,
-            num_warps=tile.warps,
-        )
+    launch(
+        decode_kernel,
+        ceil_div(rows, tile.rows) * ceil_div(length, tile.columns),
+        (packed.codes.contiguous(), packed.scales.contiguous(), packed.tensor_scale, out),
+        (rows, length, packed.width),
+        (spec_of(packed.scheme), torch.finfo(dtype).max, transpose, tile.rows, tile.columns),
+        tile.warps,
+    )
     return out

@@ -110,6 +110,7 @@ def store_codes(
     rows: tl.tensor,
     width: tl.tensor,
     BITS: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> None:
     """Pack a tile of codes into rows of `width` elements, a multiple of 32."""
     R: tl.constexpr = codes.shape[0]
@@ -119,7 +120,7 @@ def store_codes(
     first_byte = first_column // 32 * (4 * BITS)
     pointer += row[:, None] * row_bytes
     if BITS == 8:
-        byte = first_byte + tl.arange(0, C)
+        byte = tl.max_contiguous(first_byte + tl.arange(0, C), RUN)
         tl.store(
             pointer + byte[None, :], codes, (row < rows)[:, None] & (byte < row_bytes)[None, :]
         )
@@ -140,7 +141,11 @@ def store_codes(
             byte = first_byte + 4 * (lane // 4 * 3 + lane % 4)
             inside = (byte < row_bytes) & (lane % 4 < 3)
             word_ptr = (pointer + byte[None, :]).to(tl.pointer_type(tl.int32))
-        tl.store(word_ptr, words, (row < rows)[:, None] & inside[None, :])
+        stored = (row < rows)[:, None] & inside[None, :]
+        if BITS == 6:
+            # Flat, or the compiler, seeing no contiguous run, spreads a warp down the rows.
+            word_ptr, words, stored = tl.ravel(word_ptr), tl.ravel(words), tl.ravel(stored)
+        tl.store(word_ptr, words, stored)
 
 
 @triton.jit

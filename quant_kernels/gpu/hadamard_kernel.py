@@ -1,12 +1,12 @@
 """The random Hadamard transform over groups of 16 rows."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.amax_kernel import load_tile
+from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.reference import HADAMARD_SIGNS, HADAMARD_SIZE
 from mxtensor.quant_kernels.scheme import ceil_div
 
@@ -14,10 +14,10 @@ from mxtensor.quant_kernels.scheme import ceil_div
 @triton.jit(do_not_specialize=["rows"])
 def hadamard_kernel(
     x_ptr: tl.tensor,
+    out_ptr: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
-    out_ptr: tl.tensor,
     SIGNS: tl.constexpr,
     C: tl.constexpr,
 ) -> None:
@@ -38,8 +38,6 @@ def hadamard(x: Tensor) -> Tensor:
     rows, columns = x.shape
     groups, tile = ceil_div(rows, HADAMARD_SIZE), tiles.HADAMARD
     out = x.new_empty(groups * HADAMARD_SIZE, columns)
-    with torch.cuda.device_of(x):
-        hadamard_kernel[(groups * ceil_div(columns, tile.columns),)](
-            x, x.stride(0), rows, columns, out, HADAMARD_SIGNS, tile.columns, num_warps=tile.warps
-        )
+    programs, constants = groups * ceil_div(columns, tile.columns), (HADAMARD_SIGNS, tile.columns)
+    launch(hadamard_kernel, programs, (x, out), (x.stride(0), rows, columns), constants, tile.warps)
     return out

@@ -31,6 +31,7 @@ def quantize_tile(
     tensor_scale_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     S: tl.constexpr,
+    RUN: tl.constexpr = 16,
 ) -> None:
     """Quantize an fp32 tile along its rows and store it, padding included.
 
@@ -60,7 +61,7 @@ def quantize_tile(
         exponents = scale_exponents(amax, S)
         multiplier = inverse_e8m0(exponents)
         scales = decode_e8m0(exponents) if S.scale == "fp32" else exponents.to(tl.uint8)
-    scaled = tile * multiplier if B == 0 else times_blocks(tile, multiplier)
+    scaled = times_blocks(tile, multiplier)
 
     if S.folded:
         top = scale_exponents(share_down(outer_amax, S.block_rows), S)
@@ -70,7 +71,7 @@ def quantize_tile(
         codes, scales = encode(lifted, None, STORED), decode_e8m0(top)
     else:
         codes = encode(scaled, dither, ELEMENT)
-    store_codes(codes_ptr, codes, row, first_column, rows, width, STORED.bits)
+    store_codes(codes_ptr, codes, row, first_column, rows, width, STORED.bits, RUN)
 
     if S.block_rows == 0:
         _store_once(scales_ptr, scales, first_row, first_column)

@@ -83,5 +83,8 @@ def scale_offsets(
 @triton.jit
 def times_blocks(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
     COUNT: tl.constexpr = factors.shape[1]
-    blocks = tl.reshape(values, (values.shape[0], COUNT, values.shape[1] // COUNT))
-    return tl.reshape(blocks * factors[:, :, None], values.shape)
+    if COUNT == 1:
+        return values * factors
+    else:
+        blocks = tl.reshape(values, (values.shape[0], COUNT, values.shape[1] // COUNT))
+        return tl.reshape(blocks * factors[:, :, None], values.shape)

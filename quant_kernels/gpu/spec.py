@@ -65,9 +65,7 @@ def _element_spec(element: Element) -> ElementSpec:
 
 
 @functools.cache
-def spec_of(scheme: Scheme | None) -> Spec | None:
-    if scheme is None:
-        return None
+def spec_of(scheme: Scheme) -> Spec:
     exact = scheme.scale_mode == EXACT
     return Spec(
         element=_element_spec(scheme.format.element),

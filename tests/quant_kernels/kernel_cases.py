@@ -30,7 +30,7 @@ DIRECTIONS = {"rowwise": (True, False), "columnwise": (False, True), "both": (Tr
 
 def check_cast(kernels, x, scheme, direction, prior=None):
     """The kernels' bytes are the CPU reference's. Returns the kernels' results."""
-    sides = [scheme if wanted else None for wanted in DIRECTIONS[direction]]
+    sides = scheme, *DIRECTIONS[direction]
     seed = torch.tensor([0xDEADBEEF])
     moved = None if prior is None else prior.to(x.device)
     results, amax = kernels.cast(x, *sides, seed.to(x.device), moved)

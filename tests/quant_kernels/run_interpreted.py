@@ -40,6 +40,7 @@ def main():
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     interpreter.ReduceOps.generic_reduce = reduce_with_numpy
+    gpu.tiles.resident_programs = lambda device, tile: 3
     np.seterr(all="ignore")
     torch.manual_seed(0)
 

@@ -11,7 +11,7 @@ triton = pytest.importorskip("triton")
 
 
 @pytest.fixture(params=[90, 100, 120], ids="sm_{}".format)
-def compiled(request, monkeypatch):
+def compiled(request, monkeypatch, without_a_card):
     """Turn each launch into a compilation for the target, and collect the results."""
     from triton.backends.compiler import GPUTarget
     from triton.runtime.jit import JITFunction
@@ -40,7 +40,7 @@ def test_cast_and_decode_compile(compiled, key):
     from mxtensor.quant_kernels import gpu
 
     scheme, x = SCHEMES[key], torch.empty(256, 512, dtype=torch.bfloat16)
-    (packed, _), _ = gpu.cast(x, scheme, scheme, torch.zeros(1, dtype=torch.int64))
+    (packed, _), _ = gpu.cast(x, scheme, True, True, torch.zeros(1, dtype=torch.int64))
     gpu.decode(packed, torch.bfloat16)
     assert {kernel.name for kernel in compiled} >= {"cast_kernel", "decode_kernel"}
 
@@ -50,11 +50,11 @@ def test_the_other_variants_compile(compiled):
 
     x = torch.empty(256, 512, dtype=torch.bfloat16)
     for key in ("mxfp8,1x32,rceil,32,swizzled", "float8_e4m3,1x0,rceil,128"):
-        (packed,), _ = gpu.cast(x, SCHEMES[key], None)
-        gpu.cast(x.half(), None, SCHEMES[key])
+        (packed,), _ = gpu.cast(x, SCHEMES[key], True, False)
+        gpu.cast(x.half(), SCHEMES[key], False, True)
         gpu.decode(packed, torch.float32, transpose=True)
     per_tensor = SCHEMES["float8_e4m3,0x0,exact,32"]
-    gpu.cast(x, per_tensor, per_tensor, prior_amax=torch.ones(1, 1))
+    gpu.cast(x, per_tensor, True, True, prior_amax=torch.ones(1, 1))
     gpu.hadamard(x)
-    names = {"amax_kernel", "cast_kernel", "decode_kernel", "hadamard_kernel"}
+    names = {"amax_kernel", "cast_kernel", "decode_kernel", "hadamard_kernel", "rows_kernel"}
     assert {kernel.name for kernel in compiled} == names

@@ -94,7 +94,7 @@ def test_all_of_the_output_is_written_and_nothing_else(gpu, monkeypatch, key, di
 def test_past_32_bit_offsets_and_grid_limits(shape):
     x = torch.randn(shape, dtype=torch.bfloat16, device="cuda")
     for scheme in (MXFP8, FOLDED):
-        rows, columns, _ = operators.cast(x, scheme, scheme)
+        rows, columns, _ = operators.cast(x, scheme, True, True)
         last = rows.take_rows(len(x) - 128, len(x))
         assert_same_bytes(last, operators.cast_rows(x[-128:].clone(), scheme))
         assert_same(operators.decode(rows, x.dtype)[-128:], operators.decode(last, x.dtype))
@@ -108,9 +108,14 @@ def test_past_32_bit_offsets_and_grid_limits(shape):
 def test_kernels_stop_multiplying_with_token_counts(gpu):
     from mxtensor.quant_kernels.gpu.amax_kernel import amax_kernel
     from mxtensor.quant_kernels.gpu.cast_kernel import cast_kernel
+    from mxtensor.quant_kernels.gpu.rows_kernel import rows_kernel
 
     def variants():
-        return sum(len(c[0]) for k in (amax_kernel, cast_kernel) for c in k.device_caches.values())
+        return sum(
+            len(c[0])
+            for k in (amax_kernel, cast_kernel, rows_kernel)
+            for c in k.device_caches.values()
+        )
 
     layer = mx.convert_to_mx(torch.nn.Linear(64, 96).cuda())
     counts = []

@@ -20,7 +20,7 @@ def test_the_interpreter_gives_the_reference_bytes():
     assert f"{len(SCHEMES)} schemes match" in result.stdout, result.stderr[-3000:]
 
 
-def test_every_launch_is_on_the_tensors_own_device(monkeypatch):
+def test_every_launch_is_on_the_tensors_own_device(monkeypatch, without_a_card):
     from triton.runtime.jit import JITFunction
 
     from mxtensor.quant_kernels import gpu
@@ -28,15 +28,16 @@ def test_every_launch_is_on_the_tensors_own_device(monkeypatch):
     current, launches = [], []
 
     @contextlib.contextmanager
-    def device_of(tensor):
-        current.append(tensor.device)
+    def guard(index):
+        current.append(index)
         yield
         current.pop()
 
-    monkeypatch.setattr(torch.cuda, "device_of", device_of)
+    monkeypatch.setattr(torch.cuda, "_DeviceGuard", guard)
     monkeypatch.setattr(JITFunction, "run", lambda *args, **kwargs: launches.append(current[:]))
-    x, scheme = torch.empty(64, 64, device="meta"), SCHEMES["float8_e4m3,1x0,rceil,128"]
-    (packed, _), _ = gpu.cast(x, scheme, scheme)
+    monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 3)
+    x, scheme = torch.empty(64, 64), SCHEMES["float8_e4m3,1x0,rceil,128"]
+    (packed, _), _ = gpu.cast(x, scheme, True, True)
     gpu.decode(packed, torch.float32)
     gpu.hadamard(x)
-    assert launches == [[x.device]] * 4
+    assert launches == [[3]] * 4

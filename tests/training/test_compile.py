@@ -5,7 +5,6 @@ import copy
 import pytest
 import torch
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
@@ -50,13 +49,13 @@ def test_compiled_checkpointing_equals_eager(recipe, device):
     check_against_eager(mx.convert_to_mx(Branches().to(device), recipe), checkpointed, device)
 
 
+@torch._dynamo.config.patch(error_on_recompile=True)
 def test_twenty_token_counts_share_one_graph(device):
-    layer, counter = converted(device=device), CompileCounterWithBackend("inductor")
-    run = torch.compile(layer, backend=counter, fullgraph=True, dynamic=True)
+    layer = converted(device=device)
+    run = torch.compile(layer, fullgraph=True, dynamic=True)
     for tokens in (16, 32, 128, 256, *range(3, 300, 19)):
         x, grad = varied(tokens, 64, device=device), varied(tokens, 96, device=device)
         assert_same(step(layer, x, grad, run)[:3], step(layer, x, grad)[:3])
-    assert counter.frame_count == 1
 
 
 def test_an_unaligned_layer_under_autocast_runs_the_same_gemms(device):

@@ -152,10 +152,10 @@ def test_the_kernels_of_a_step_and_those_that_are_skipped():
     assert_expected_inline(
         traced(layer, x.clone().requires_grad_()),
         """\
-cast both 40x64 [mxfp8, mxfp8] on reference
+cast both 40x64 [mxfp8] on reference
 cast rowwise 96x64 [mxfp8] on reference
 matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated
-cast both 40x96 [mxfp8, mxfp8] on reference
+cast both 40x96 [mxfp8] on reference
 cast columnwise 96x64 [mxfp8] on reference
 matmul dgrad 40x96 @ 96x64 [mxfp8, mxfp8] on emulated
 matmul wgrad 96x40 @ 40x64 [mxfp8, mxfp8] on emulated""",
@@ -163,7 +163,7 @@ matmul wgrad 96x40 @ 40x64 [mxfp8, mxfp8] on emulated""",
     assert_expected_inline(
         traced(layer, x),
         """\
-cast both 40x64 [mxfp8, mxfp8] on reference
+cast both 40x64 [mxfp8] on reference
 cast rowwise 96x64 [mxfp8] on reference
 matmul forward 40x64 @ 64x96 [mxfp8, mxfp8] on emulated
 cast columnwise 40x96 [mxfp8] on reference
