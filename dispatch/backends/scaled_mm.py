@@ -58,7 +58,7 @@ def float8(
     """Scales per tensor or per row."""
     if a.scheme.block == b.scheme.block == PER_TENSOR:
         return _scaled_mm(a, b, a.scales, b.scales, bias, dtype, fast)
-    a_scales, b_scales = _per_row(a, 1), _per_row(b, 1).view(1, -1)
+    a_scales, b_scales = _row_scales(a), _row_scales(b).view(1, -1)
     if facts.has_vector_scales or (dtype == torch.bfloat16 and b.scheme.format.element == E4M3):
         return _scaled_mm(a, b, a_scales, b_scales, bias, dtype, fast)
     # Elsewhere the row-scaled kernel takes only that case, so scale the product instead.
@@ -70,12 +70,12 @@ def float8(
 def float8_blocks(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Scales per 128 elements; a coarser operand repeats its own."""
     blocks = a.width // 128
-    a_scales = _per_row(a, blocks, transpose=True).t()
+    a_scales = _scales_by_block(a, blocks).t()
     # Squares are faster, but cuBLAS pads their scales to fours along K and PyTorch does not.
     if b.scheme.block == (128, 128) and blocks % 4 == 0:
         b_scales = b.scales[::128].contiguous().t()
     else:
-        b_scales = _per_row(b, blocks, transpose=True)
+        b_scales = _scales_by_block(b, blocks)
     return _finish(_scaled_mm(a, b, a_scales, b_scales, None, dtype), bias, dtype)
 
 
@@ -115,8 +115,11 @@ def _scales(matrix: Packed) -> Tensor:
     return matrix.scales.view(matrix.scheme.format.scale_dtype)
 
 
-def _per_row(matrix: Packed, blocks: int, transpose: bool = False) -> Tensor:
+def _row_scales(matrix: Packed) -> Tensor:
+    per_tensor = matrix.scheme.block == PER_TENSOR
+    return matrix.scales.repeat(matrix.rows, 1) if per_tensor else matrix.scales
+
+
+def _scales_by_block(matrix: Packed, blocks: int) -> Tensor:
     scales = matrix.scales.expand(matrix.rows, blocks)
-    if transpose:
-        return scales.t().clone(memory_format=torch.contiguous_format)
-    return scales.contiguous()
+    return scales.t().clone(memory_format=torch.contiguous_format)

@@ -8,7 +8,7 @@ from torch import Tensor
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.elements import as_bits
 from mxtensor.quant_kernels.gpu.launch import launch
-from mxtensor.quant_kernels.gpu.scales import largest
+from mxtensor.quant_kernels.gpu.scales import largest, nan_max
 from mxtensor.quant_kernels.scheme import ceil_div
 
 
@@ -23,6 +23,29 @@ def load_tile(
 ) -> tl.tensor:
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     return tl.load(x_ptr + row.to(tl.int64)[:, None] * stride + column[None, :], inside, 0.0)
+
+
+@triton.jit
+def line_maxima(
+    x_ptr: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
+    AXIS: tl.constexpr,
+) -> tl.tensor:
+    """The maxima of the whole columns (axis 0) or rows (axis 1) that cross a tile."""
+    seen = tl.zeros((row.shape[0], column.shape[0]), tl.float32)
+    STEP: tl.constexpr = seen.shape[AXIS]
+    for start in range(0, columns if AXIS else rows, STEP):
+        line = start + tl.arange(0, STEP)
+        if AXIS:
+            tile = load_tile(x_ptr, stride, row, line, rows, columns)
+        else:
+            tile = load_tile(x_ptr, stride, line, column, rows, columns)
+        seen = nan_max(seen, tl.abs(tile.to(tl.float32)))
+    return largest(seen, AXIS)
 
 
 @triton.jit

@@ -5,9 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from mxtensor.quant_kernels.formats import PER_ROW
+from mxtensor.quant_kernels.formats import PER_ROW, PER_TENSOR
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import load_tile, maxima, raise_maxima
+from mxtensor.quant_kernels.gpu.amax_kernel import line_maxima, load_tile, maxima, raise_maxima
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
 from mxtensor.quant_kernels.gpu.rows_kernel import cast_rows
@@ -31,24 +31,32 @@ def tile_origin(
 
 @triton.jit
 def outer_amax(
+    x_ptr: tl.tensor,
     maxima_ptr: tl.tensor,
     prior_ptr: tl.tensor,
-    offset: tl.tensor,
-    line: tl.tensor,
-    lines: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: tl.tensor,
+    columns: tl.tensor,
     S: tl.constexpr,
+    AXIS: tl.constexpr,
 ) -> tl.tensor:
-    """What the first pass found, for `quantize_tile`."""
-    if S.outer == "row":
-        return tl.load(maxima_ptr + offset + line[:, None], (line < lines)[:, None], 0.0)
-    elif S.outer == "tensor":
+    """The maxima along `AXIS` that `quantize_tile` needs: from the first pass, if there was one."""
+    if S.outer == "tensor":
         amax = tl.load(maxima_ptr)
         if prior_ptr is not None:
             prior = tl.load(prior_ptr)
             amax = tl.where(prior > 0, prior, amax)
         return tl.broadcast_to(amax, (1, 1))
-    else:
+    elif S.outer == "":
         return tl.zeros((1, 1), tl.float32)
+    elif maxima_ptr is None:
+        return line_maxima(x_ptr, stride, row, column, rows, columns, AXIS)[:, None]
+    elif AXIS == 0:
+        return tl.load(maxima_ptr + column[:, None], (column < columns)[:, None], 0.0)
+    else:
+        return tl.load(maxima_ptr + columns + row[:, None], (row < rows)[:, None], 0.0)
 
 
 @triton.jit(do_not_specialize=["rows", "down", "across"])
@@ -71,8 +79,6 @@ def cast_kernel(
     down: tl.tensor,
     across: tl.tensor,
     S: tl.constexpr,
-    COLUMN_LOAD: tl.constexpr,
-    RUN: tl.constexpr,
     BAND: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
@@ -88,19 +94,14 @@ def cast_kernel(
             rows,
             columns,
             padded_columns,
-            outer_amax(maxima_ptr, prior_ptr, columns, row, rows, S),
+            outer_amax(x_ptr, maxima_ptr, prior_ptr, stride, row, column, rows, columns, S, 1),
             rowwise_codes,
             rowwise_scales,
             rowwise_tensor_scale,
             seed_ptr,
             S,
-            RUN,
         )
     if columnwise_codes is not None:
-        if COLUMN_LOAD:
-            # Narrow loads leave each thread whole column blocks, whose maxima need no shuffles.
-            narrow = tl.max_contiguous(left + tl.arange(0, C), COLUMN_LOAD)
-            tile = load_tile(x_ptr, stride, row, narrow, rows, columns).to(tl.float32)
         quantize_tile(
             tl.trans(tile),
             left,
@@ -108,7 +109,7 @@ def cast_kernel(
             columns,
             rows,
             padded_rows,
-            outer_amax(maxima_ptr, prior_ptr, 0, column, columns, S),
+            outer_amax(x_ptr, maxima_ptr, prior_ptr, stride, row, column, rows, columns, S, 0),
             columnwise_codes,
             columnwise_scales,
             columnwise_tensor_scale,
@@ -138,13 +139,15 @@ def cast(
     results = [packed for packed in (by_rows, by_columns) if packed]
     seed, first_pass = seed if scheme.stochastic else None, None
 
-    if by_rows and tiles.holds_whole_rows(scheme, columns):
-        first_pass = x.new_zeros(columns, dtype=torch.float32) if columnwise else None
-        cast_rows(x, scheme, by_rows, first_pass, seed)
-        by_rows = None
-    elif scheme.outer_block is not None:
-        by_line = scheme.outer_block == PER_ROW
-        first_pass = maxima(x, by_line and rowwise, by_line and columnwise, prior_amax)
+    if scheme.outer_block == PER_TENSOR:
+        first_pass = maxima(x, False, False, prior_amax)
+    elif scheme.outer_block == PER_ROW and not tiles.is_small(rows, columns):
+        if by_rows and tiles.holds_whole_rows(scheme, columns, columnwise):
+            first_pass = x.new_zeros(columns, dtype=torch.float32) if columnwise else None
+            cast_rows(x, scheme, by_rows, first_pass, seed)
+            by_rows = None
+        else:
+            first_pass = maxima(x, rowwise, columnwise)
     if by_rows or by_columns:
         cast_tiles(x, scheme, by_rows, by_columns, first_pass, prior_amax, seed)
     return results, None if prior_amax is None or first_pass is None else first_pass.view(1, 1)
@@ -169,6 +172,6 @@ def cast_tiles(
         down * across,
         (x, *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3], first_pass, prior_amax, seed),
         (x.stride(0), rows, columns, scheme.width(rows), scheme.width(columns), down, across),
-        (spec_of(scheme), tile.column_load, tile.run, tile.band, tile.rows, tile.columns),
+        (spec_of(scheme), tile.band, tile.rows, tile.columns),
         tile.warps,
     )

@@ -110,7 +110,6 @@ def store_codes(
     rows: tl.tensor,
     width: tl.tensor,
     BITS: tl.constexpr,
-    RUN: tl.constexpr,
 ) -> None:
     """Pack a tile of codes into rows of `width` elements, a multiple of 32."""
     R: tl.constexpr = codes.shape[0]
@@ -120,7 +119,7 @@ def store_codes(
     first_byte = first_column // 32 * (4 * BITS)
     pointer += row[:, None] * row_bytes
     if BITS == 8:
-        byte = tl.max_contiguous(first_byte + tl.arange(0, C), RUN)
+        byte = first_byte + tl.arange(0, C)
         tl.store(
             pointer + byte[None, :], codes, (row < rows)[:, None] & (byte < row_bytes)[None, :]
         )

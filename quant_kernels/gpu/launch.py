@@ -22,12 +22,14 @@ def launch(
     each pointer's type and alignment, and whether each size is 1, a multiple of 16 or 64-bit.
     """
     device = tensors[0].get_device()
+    pointers = [None if t is None else t.data_ptr() for t in tensors]
     key = (
         id(kernel),
         device,
         warps,
         constants,
-        *[None if t is None else (t.dtype, t.data_ptr() % 16 == 0) for t in tensors],
+        *[(pointer or 0) % 16 == 0 for pointer in pointers],
+        *[None if t is None else t.dtype for t in tensors],
         *[(size == 1, size % 16 == 0, size >= 2**31) for size in sizes],
     )
     with torch.cuda._DeviceGuard(device):
@@ -36,4 +38,4 @@ def launch(
             _compiled[key] = kernel[(programs,)](*tensors, *sizes, *constants, num_warps=warps)
         else:
             stream = torch._C._cuda_getCurrentRawStream(device)
-            compiled[programs, 1, 1](*tensors, *sizes, *constants, stream=stream)
+            compiled[programs, 1, 1](*pointers, *sizes, *constants, stream=stream)

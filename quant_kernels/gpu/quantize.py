@@ -31,7 +31,6 @@ def quantize_tile(
     tensor_scale_ptr: tl.tensor,
     seed_ptr: tl.tensor,
     S: tl.constexpr,
-    RUN: tl.constexpr = 16,
 ) -> None:
     """Quantize an fp32 tile along its rows and store it, padding included.
 
@@ -71,7 +70,7 @@ def quantize_tile(
         codes, scales = encode(lifted, None, STORED), decode_e8m0(top)
     else:
         codes = encode(scaled, dither, ELEMENT)
-    store_codes(codes_ptr, codes, row, first_column, rows, width, STORED.bits, RUN)
+    store_codes(codes_ptr, codes, row, first_column, rows, width, STORED.bits)
 
     if S.block_rows == 0:
         _store_once(scales_ptr, scales, first_row, first_column)

@@ -65,7 +65,10 @@ def two_level_scales(
     wanted = tl.clamp(wanted, 2.0**-9, 448.0, propagate_nan=tl.PropagateNan.ALL)
     scales = to_fp8(wanted, MANTISSA_BITS=3)
     if S.stochastic:
-        scales += (from_fp8(scales, MANTISSA_BITS=3) < wanted).to(tl.uint8)
+        # The next E4M3 value, found in fp32: Triton 3.6 miscompiles a sum of these bytes.
+        nearest = from_fp8(scales, MANTISSA_BITS=3)
+        above = tl.maximum(nearest * 1.09375, nearest + 2.0**-9)
+        scales = to_fp8(tl.where(nearest < wanted, above, wanted), MANTISSA_BITS=3)
     return scales, tl.div_rn(inverse, from_fp8(scales, MANTISSA_BITS=3))
 
 

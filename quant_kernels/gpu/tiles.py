@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import torch
 
-from mxtensor.quant_kernels.formats import PER_ROW
 from mxtensor.quant_kernels.scheme import Scheme
 
 _LONGEST_WHOLE_ROW = 16384
+_SHORTEST_PERSISTENT_ROW = 2048
+_LARGEST_SMALL_SIDE = 512
 
 
 class Tile(NamedTuple):
@@ -17,9 +18,6 @@ class Tile(NamedTuple):
     warps: int
     band: int = 1
     """How many tiles, one under another, run in sequence."""
-    column_load: int = 0
-    """If set, the columnwise cast reads the tile itself, this many elements per load."""
-    run: int = 16
     stages: int = 1
 
 
@@ -33,10 +31,10 @@ HADAMARD = Tile(16, 256, 4)
 # a short block, or 128 elements.
 _CAST = {
     (True, False): {"outer": Tile(16, 256, 2), "short": Tile(8, 512, 2), "long": Tile(16, 256, 2)},
-    (False, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 128, 1), "long": Tile(128, 32, 1)},
-    (True, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 64, 1), "long": Tile(128, 128, 4)},
+    (False, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 128, 1, 16), "long": Tile(128, 32, 1)},
+    (True, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 64, 1, 16), "long": Tile(128, 128, 4)},
 }
-_NARROW_ROWWISE = Tile(16, 256, 2)
+_FP4_ROWWISE = Tile(16, 256, 2)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
 
 
@@ -45,23 +43,29 @@ def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool) -> Tile:
     height, side = scheme.block
     if height > 1:
         return _SQUARES[height]
-    if not columnwise and scheme.format.element.bits < 8:
-        return _NARROW_ROWWISE
+    if not columnwise and scheme.format.element.bits == 4:
+        return _FP4_ROWWISE
     return _CAST[rowwise, columnwise]["long" if side > 32 else "short" if side else "outer"]
 
 
-def holds_whole_rows(scheme: Scheme, length: int) -> bool:
-    """Whether the scheme needs row maxima, and a row fits in one program's registers."""
-    return scheme.outer_block == PER_ROW and scheme.block[0] == 1 and length <= _LONGEST_WHOLE_ROW
+def is_small(rows: int, columns: int) -> bool:
+    """Whether two more launches would cost more than each tile reading its rows and columns."""
+    return max(rows, columns) <= _LARGEST_SMALL_SIDE
+
+
+def holds_whole_rows(scheme: Scheme, length: int, columnwise: bool) -> bool:
+    """Whether a row fits in one program's registers, and is long enough to collect maxima."""
+    shortest = _SHORTEST_PERSISTENT_ROW if columnwise else 0
+    return scheme.block[0] == 1 and shortest <= length <= _LONGEST_WHOLE_ROW
 
 
 @functools.cache
 def whole_rows(width: int, persistent: bool) -> Tile:
     columns = max(1 << (width - 1).bit_length(), 256)
-    rows = max(4096 // columns, 1)
     if persistent:
+        rows = max(8192 // columns, 1)
         return Tile(rows, columns, rows * columns // 1024, stages=3)
-    return Tile(rows, columns, max(columns // 2048, 4))
+    return Tile(max(4096 // columns, 1), columns, max(columns // 2048, 4))
 
 
 @functools.cache

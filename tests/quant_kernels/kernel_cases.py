@@ -1,9 +1,11 @@
 """The schemes and checks shared by the GPU, interpreter and compile tests of the kernels."""
 
+from unittest import mock
+
 import torch
 
 from mxtensor.quant_kernels import reference
-from mxtensor.quant_kernels.formats import FORMATS
+from mxtensor.quant_kernels.formats import FORMATS, PER_ROW
 from mxtensor.quant_kernels.scheme import make_scheme
 from tests.helpers import assert_same, assert_same_bytes
 
@@ -28,16 +30,28 @@ SCHEMES = {scheme.key: scheme for scheme in _schemes()}
 DIRECTIONS = {"rowwise": (True, False), "columnwise": (False, True), "both": (True, True)}
 
 
+def routes(scheme):
+    """Row maxima are found in three ways, by size. Make a small matrix take each in turn."""
+    yield
+    if scheme.outer_block == PER_ROW:
+        for limit in ("_SHORTEST_PERSISTENT_ROW", "_LONGEST_WHOLE_ROW"):
+            limits = {"_LARGEST_SMALL_SIDE": 0, limit: 0}
+            with mock.patch.multiple("mxtensor.quant_kernels.gpu.tiles", **limits):
+                yield
+
+
 def check_cast(kernels, x, scheme, direction, prior=None):
     """The kernels' bytes are the CPU reference's. Returns the kernels' results."""
     sides = scheme, *DIRECTIONS[direction]
     seed = torch.tensor([0xDEADBEEF])
     moved = None if prior is None else prior.to(x.device)
-    results, amax = kernels.cast(x, *sides, seed.to(x.device), moved)
     expected, expected_amax = reference.cast(x.cpu(), *sides, seed, prior)
-    for got, want in zip(results, expected, strict=True):
-        got = got.map(_canonical_nan)
-        assert_same_bytes(got, want.map(_canonical_nan), f"{direction} {tuple(x.shape)}")
+    outcomes = [kernels.cast(x, *sides, seed.to(x.device), moved) for _ in routes(scheme)]
+    for route, (results, _) in enumerate(outcomes):
+        for got, want in zip(results, expected, strict=True):
+            what = f"route {route} {direction} {tuple(x.shape)}"
+            assert_same_bytes(got.map(_canonical_nan), want.map(_canonical_nan), what)
+    results, amax = outcomes[0]
     if prior is not None:
         assert_same(amax.cpu(), expected_amax)
     return results

@@ -34,7 +34,14 @@ def reduce_with_numpy(self, inputs):
     return self.to_tensor(np.max(values.handle.data, axis=self.axis), values.dtype)
 
 
+def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
+    """NumPy 2.4 no longer turns a one-element array into a loop bound."""
+    patch(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
+
+
 def main():
+    interpreter._patch_lang_tensor = patch_tensor
     builder = interpreter.InterpreterBuilder
     builder.create_fp_to_fp = convert
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)

@@ -5,7 +5,7 @@ import types
 import pytest
 import torch
 
-from tests.quant_kernels.kernel_cases import SCHEMES
+from tests.quant_kernels.kernel_cases import SCHEMES, routes
 
 triton = pytest.importorskip("triton")
 
@@ -40,7 +40,8 @@ def test_cast_and_decode_compile(compiled, key):
     from mxtensor.quant_kernels import gpu
 
     scheme, x = SCHEMES[key], torch.empty(256, 512, dtype=torch.bfloat16)
-    (packed, _), _ = gpu.cast(x, scheme, True, True, torch.zeros(1, dtype=torch.int64))
+    for _ in routes(scheme):
+        (packed, _), _ = gpu.cast(x, scheme, True, True, torch.zeros(1, dtype=torch.int64))
     gpu.decode(packed, torch.bfloat16)
     assert {kernel.name for kernel in compiled} >= {"cast_kernel", "decode_kernel"}
 
@@ -48,7 +49,7 @@ def test_cast_and_decode_compile(compiled, key):
 def test_the_other_variants_compile(compiled):
     from mxtensor.quant_kernels import gpu
 
-    x = torch.empty(256, 512, dtype=torch.bfloat16)
+    x = torch.empty(256, 1024, dtype=torch.bfloat16)
     for key in ("mxfp8,1x32,rceil,32,swizzled", "float8_e4m3,1x0,rceil,128"):
         (packed,), _ = gpu.cast(x, SCHEMES[key], True, False)
         gpu.cast(x.half(), SCHEMES[key], False, True)

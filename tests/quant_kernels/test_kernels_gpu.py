@@ -119,7 +119,7 @@ def test_kernels_stop_multiplying_with_token_counts(gpu):
 
     layer = mx.convert_to_mx(torch.nn.Linear(64, 96).cuda())
     counts = []
-    for tokens in (1, 16, 17, *range(30, 1000, 57)):
+    for tokens in (1, 16, 17, 1024, 1025, *range(30, 2000, 127)):
         layer(torch.randn(tokens, 64, device="cuda", requires_grad=True)).sum().backward()
         counts.append(variants())
-    assert counts[-1] == counts[2] > 0
+    assert counts[-1] == counts[4] > 0
