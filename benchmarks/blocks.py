@@ -27,6 +27,7 @@ class Shape(NamedTuple):
 
 LLAMA_8B = Shape("Llama-3-8B", 4096, 1024, 14336)
 OTHER_SHAPES = (
+    LLAMA_8B._replace(context=4093),
     LLAMA_8B._replace(batch=3, context=5003),
     Shape("Qwen2.5-7B", 3584, 512, 18944, qkv_bias=True),
     Shape("Llama-3-70B", 8192, 1024, 28672),

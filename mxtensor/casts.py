@@ -4,6 +4,7 @@ from typing import cast
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from mxtensor.classes import Float8Tensor, MXTensor, wrap
 from mxtensor.quant_kernels import operators
@@ -73,6 +74,8 @@ def _check_input(x: Tensor, axis: int) -> None:
         raise TypeError(f"can't quantize {x.dtype}; convert to one of {operators.FLOAT_DTYPES}")
     if x.is_nested or x.layout != torch.strided:
         raise TypeError("can't quantize a sparse or nested tensor; make it dense first")
+    if torch._C._functorch.is_functorch_wrapped_tensor(x) or unpack_dual(x).tangent is not None:
+        raise TypeError("can't quantize under torch.func or forward-mode AD; use backward()")
     if x.ndim == 0:
         raise ValueError("can't quantize a 0-D tensor: blocks need an axis; reshape(1) gives one")
     if not isinstance(axis, int) or isinstance(axis, bool):

@@ -82,7 +82,7 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
         raise ValueError(f"{format.name} has blocks of {side}, not {tensor.block_size}")
 
     # torchao shows a transpose only in its strides.
-    transposed = data.ndim > 1 and data.stride(-2) < data.stride(-1)
+    transposed = data.ndim > 1 and (data.stride(-2) < data.stride(-1) or tensor.shape[-1] == 1)
     data, scales = (data.mT, scales.mT) if transposed else (data, scales)
     codes = as_matrix(data.view(torch.uint8), range(data.ndim))
     codes = layouts.pack_bits(codes, 6) if format.element.bits == 6 else codes
@@ -117,7 +117,8 @@ def _import_float8(tensor: Any) -> QuantizedTensor:
     axis, block = len(shape) - 1, PER_TENSOR
     if scales.numel() > 1:
         spans = [size // count for size, count in zip(shape, scales.shape, strict=True)]
-        wide = [dim for dim, span in enumerate(spans) if span > 1] or [axis]
+        wide = [dim for dim, span in enumerate(spans) if span > 1]
+        wide = wide or [dim for dim, size in enumerate(shape) if size == 1][-1:] or [axis]
         axis = wide[-1]
         if len(wide) == 1 and spans[axis] in (128, shape[axis]):
             block = PER_ROW if spans[axis] == shape[axis] else (1, 128)

@@ -115,13 +115,31 @@ class QuantizedTensor(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self.dequantize().numpy(force=force)
 
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.dequantize().__dlpack__(**options)
+
+    def share_memory_(self) -> Tensor:
+        self._packed.map(Tensor.share_memory_)
+        return self
+
+    def is_shared(self) -> bool:
+        return all(part.is_shared() for part in self._packed.tensors())
+
+    def apply_(self, *args: Any) -> NoReturn:
+        self._refuse_write("an elementwise callback")
+
+    map_ = map2_ = apply_
+
     @property
     def data(self) -> Tensor:
         return self.detach()
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        self._refuse_write("assigning to .data")
+        # How `Module.to` installs a parameter that it had to decode.
+        if not isinstance(self, torch.nn.Parameter) or type(value) is not Tensor:
+            self._refuse_write("assigning to .data")
+        torch.utils.swap_tensors(self, torch.nn.Parameter(value, self.requires_grad))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._refuse_write("item assignment")

@@ -105,14 +105,14 @@ class Packed(NamedTuple):
         return block == WHOLE or position == self.length or position % block == 0
 
     def columns(self, start: int, stop: int) -> "Packed":
-        """A range of columns whose ends both cut between blocks."""
+        """A copy, so that it is aligned, of columns whose ends both cut between blocks."""
         scheme, scales = self.scheme, self.scale_matrix()
         if scheme.block[1] == WHOLE:
-            return self._rebuilt(self.codes[:, start:stop], scales, scheme, stop - start)
+            return self._rebuilt(self.codes[:, start:stop].clone(), scales, scheme, stop - start)
         first, last = scheme.blocks_in(start), scheme.blocks_in(stop)
         block_bytes = scheme.bytes_in(scheme.block[1])
-        codes = self.codes[:, first * block_bytes : last * block_bytes]
-        return self._rebuilt(codes, scales[:, first:last], scheme, stop - start)
+        codes = self.codes[:, first * block_bytes : last * block_bytes].clone()
+        return self._rebuilt(codes, scales[:, first:last].clone(), scheme, stop - start)
 
     def rewrapped(self, rows: int, length: int) -> "Packed":
         """The same elements in rows of another length; both lengths are whole blocks."""

@@ -10,6 +10,7 @@ from torch import nn
 from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.training import layers
 from mxtensor.training.recipes import Recipe, quantized_operands
+from mxtensor.training.state import unwrapped
 
 FilterFn = Callable[[nn.Module, str], bool]
 
@@ -42,7 +43,7 @@ def choose_layers(
         outcome: Recipe | str | None
         if skipped is not None:
             outcome = f"skip has {skipped!r}"
-        elif filter_fn is not None and not all(filter_fn(module, name) for name in aliases):
+        elif filter_fn is not None and not _passes(filter_fn, module, aliases):
             outcome = "filter_fn rejected it"
         elif pattern is None:
             outcome = "no recipe pattern matches its name"
@@ -56,8 +57,19 @@ def choose_layers(
         yield Choice(module, aliases, outcome)
 
 
+def _passes(filter_fn: FilterFn, module: nn.Module, names: list[str]) -> bool:
+    try:
+        return all(filter_fn(module, name) for name in names)
+    except AttributeError as error:
+        raise TypeError(
+            f"filter_fn failed on layer {names[0]!r}: {error}. It is given every nn.Linear, "
+            "Conv1D and nn.MultiheadAttention"
+        ) from error
+
+
 def first_match(names: list[str], patterns: Iterable[str]) -> str | None:
     """The first glob that matches one of the names, or a module that holds it."""
+    names = [*names, *map(unwrapped, names)]
     for pattern in patterns:
         globs = pattern, f"{pattern}.*"
         if any(fnmatch.fnmatchcase(name, glob) for name in names for glob in globs):

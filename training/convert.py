@@ -32,7 +32,7 @@ def convert_to_mx(
     """
     check_model(model)
     recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
-    skip = [skip] if isinstance(skip, str) else list(skip)
+    skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
     for pattern in (*recipes, *skip):
         if not isinstance(pattern, str):
             raise TypeError(f"layers are named by glob strings, got {pattern!r}")

@@ -1,7 +1,7 @@
 """Delayed scaling: a layer's `[3, steps]` history of input, weight and gradient maxima.
 
-Only a backward writes to it, so evaluation leaves it alone and a checkpointed forward repeats
-exactly. Zero means no record; with none at all, a cast uses the tensor's own maximum.
+Only a backward writes to it, so that a checkpointed forward can repeat exactly.
+Zero means no record; with none at all, a cast uses the tensor's own maximum.
 """
 
 from collections.abc import Sequence

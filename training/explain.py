@@ -13,6 +13,10 @@ from mxtensor.training.recipes import GEMMS, name_of
 from mxtensor.training.state import LayerState, state_of
 
 _FOLDED = "folded: block scales move into the elements, and the GEMMs run as row-scaled FP8"
+_NOT_CALLED = (
+    "not called so far, unlike other layers: a parent that reads its weight instead of calling it "
+    "runs in high precision"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,10 +62,11 @@ def explain(model: nn.Module) -> Explanation:
     """Report each module that holds a weight matrix, embeddings aside, on its current device."""
     check_model(model)
     reports = []
+    any_ran = any(state and state.has_run for state in map(state_of, model.modules()))
     for name, module in model.named_modules():
         state = state_of(module)
         if state is not None:
-            reports.append(_converted(name, module, state))
+            reports.append(_converted(name, module, state, any_ran))
         elif reason := _left_because(module):
             reports.append(
                 LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
@@ -80,13 +85,16 @@ def _left_because(module: nn.Module) -> str | None:
     return f"{type(module).__name__} is not a linear layer"
 
 
-def _converted(name: str, module: nn.Module, state: LayerState) -> LayerReport:
+def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -> LayerReport:
     weight, recipe = next(module.parameters()), name_of(state.recipe)
     if weight.is_meta:
         reason = "on the meta device: the backend is chosen once the weights are on a real one"
         return LayerReport(name=name, recipe=recipe, folded=False, backends={}, reason=reason)
     plan = state.plan_on(weight.device)
-    backends, reasons = {}, [_FOLDED] * plan.folded
+    backends, reasons = (
+        {},
+        [_NOT_CALLED] * (any_ran and not state.has_run) + [_FOLDED] * plan.folded,
+    )
     for gemm in GEMMS:
         backend, reason = plan.backend(gemm, weight.device, weight.dtype, selection.request.backend)
         backends[gemm] = backend.name

@@ -6,6 +6,7 @@ with another `forward`.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import MethodType
 from typing import Any
 
 from torch import Tensor, nn
@@ -16,12 +17,12 @@ from mxtensor.training.state import LayerState, state_of
 
 
 def _linear_forward(self: Any, input: Tensor) -> Tensor:
-    y: Tensor = self._mx_state.linear(input, self.weight, self.bias)
+    y: Tensor = self._mx_state.linear(input, self.weight, self.bias, self.training)
     return y
 
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    y: Tensor = self._mx_state.linear(x, self.weight.t(), self.bias)
+    y: Tensor = self._mx_state.linear(x, self.weight.t(), self.bias, self.training)
     return y
 
 
@@ -47,6 +48,8 @@ _KINDS = {
     ),
 }
 _CLASSES: dict[type, type[nn.Module]] = {}
+# accelerate's hooks call the first, and leave the second behind when they are removed.
+_BOUND_FORWARDS = ("_old_forward", "forward")
 
 
 def kind_of(module: nn.Module) -> LayerKind | None:
@@ -63,13 +66,26 @@ def has_own_forward(module: nn.Module) -> bool:
     """Whether a subclass, or a patch on this instance, would be lost or would bypass ours."""
     found = _kind_of_class(type(module))
     known = (found[0].forward, found[1].forward) if found else ()
-    return "forward" in vars(module) or type(module).forward not in known
+    patch = next((vars(module)[name] for name in _BOUND_FORWARDS if name in vars(module)), None)
+    return type(module).forward not in known or (patch is not None and not _is_bound(module, patch))
+
+
+def _is_bound(module: nn.Module, method: object) -> bool:
+    return method == MethodType(type(module).forward, module)
+
+
+def _swap_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    held = [name for name in _BOUND_FORWARDS if _is_bound(module, vars(module).get(name))]
+    module.__class__ = cls
+    vars(module).update(dict.fromkeys(held, MethodType(cls.forward, module)))
 
 
 def convert_layer(module: nn.Module, recipe: Recipe | None) -> None:
     """Without a recipe, an attention module only starts calling its `out_proj`."""
     if not hasattr(module, "_mx_base"):
-        module.__class__ = _converted_class(type(module))
+        _swap_class(module, _converted_class(type(module)))
+    if (state := state_of(module)) and state.recipe == recipe:
+        return
     kind = kind_of(module)
     device = next(module.parameters()).device
     vars(module)["_mx_state"] = kind and recipe and LayerState(recipe, kind.projections, device)
@@ -82,7 +98,7 @@ def is_rewrapped(module: nn.Module) -> bool:
 
 def revert_layer(module: nn.Module) -> None:
     if hasattr(module, "_mx_base"):
-        module.__class__ = vars(type(module))["_mx_base"]
+        _swap_class(module, vars(type(module))["_mx_base"])
         del vars(module)["_mx_state"]
 
 

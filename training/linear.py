@@ -36,12 +36,17 @@ class Call(NamedTuple):
 class QuantizedLinear(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, history: Tensor | None, call: Call
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        history: Tensor | None,
+        priors: Tensor | None,
+        call: Call,
     ) -> Tensor:
         plan = call.plan
         # Drawn here for the backward too, where checkpointing would not repeat the draw.
         seeds = operators.draw_seeds(3, x.device) if plan.stochastic else None
-        priors = None if history is None else delayed.prior_maxima(history)
         by_columns = plan.wgrad and call.needs_wgrad
         x_rows, x_columns, x_amax = _cast(x, INPUT, plan.forward, by_columns, plan, seeds, priors)
         w_rows, _, w_amax = _cast(weight, WEIGHT, plan.forward, False, plan, seeds, priors)
@@ -90,7 +95,8 @@ class QuantizedLinear(torch.autograd.Function):
             weight_grad = matmul(a, b, ctx.dtypes[1], backend=call.backend, role="wgrad")
         if ctx.history is not None:
             delayed.commit(ctx.history, [x_amax, w_amax, g_amax])
-        return x_grad, weight_grad, grad.sum(0) if ctx.needs_input_grad[2] else None, None, None
+        bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return x_grad, weight_grad, bias_grad, None, None, None
 
 
 def _cast(

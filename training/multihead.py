@@ -24,6 +24,7 @@ def forward(
 ) -> tuple[Tensor, Tensor | None]:
     if is_causal and attn_mask is None:
         raise ValueError("is_causal is a hint about attn_mask, so it needs one")
+    _check_shapes(self, query, key, value)
     batched = query.ndim == 3
     sequence_first = batched and not self.batch_first
     q, k, v = (
@@ -52,6 +53,21 @@ def forward(
     return self.out_proj(merged.flatten(2) if batched else merged[0].flatten(1)), weights
 
 
+def _check_shapes(self: Any, query: Tensor, key: Tensor, value: Tensor) -> None:
+    batch_dim = 0 if self.batch_first else 1
+    if (
+        query.ndim not in (2, 3)
+        or key.ndim != query.ndim
+        or key.shape[:-1] != value.shape[:-1]
+        or (query.ndim == 3 and query.shape[batch_dim] != key.shape[batch_dim])
+    ):
+        shapes = ", ".join(str(tuple(x.shape)) for x in (query, key, value))
+        raise ValueError(
+            f"query, key and value of shapes {shapes} must be 2-D, or 3-D with one batch size "
+            f"(batch_first={self.batch_first}), and have as many keys as values"
+        )
+
+
 def _project(self: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tensor]:
     state = self._mx_state
 
@@ -59,7 +75,7 @@ def _project(self: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tenso
         return (
             F.linear(x, weight, bias)
             if state is None
-            else state.linear(x, weight, bias, projection)
+            else state.linear(x, weight, bias, self.training, projection)
         )
 
     if self.in_proj_weight is None:

@@ -1,9 +1,11 @@
 """`Cast`, `Recipe` and the table of named recipes."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
+
+import torch
 
 from mxtensor.quant_kernels.formats import PER_TENSOR, Block, block_label, check_choice, find_format
 from mxtensor.quant_kernels.scheme import Scheme, checked_scheme
@@ -64,10 +66,9 @@ class Recipe:
     def __post_init__(self) -> None:
         for operand in OPERANDS:
             object.__setattr__(self, operand, _as_cast(operand, getattr(self, operand)))
+        given = self.high_precision
         kept = (
-            [self.high_precision]
-            if isinstance(self.high_precision, str)
-            else list(self.high_precision)
+            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         )
         for gemm in kept:
             check_choice("GEMM", gemm, GEMMS)
@@ -123,8 +124,8 @@ def _as_cast(operand: str, value: object) -> Cast:
     if isinstance(value, Mapping):
         _check_keys(Cast, value)
         return Cast(**value)
-    if isinstance(value, str):
-        return Cast(format=value)
+    if isinstance(value, (str, torch.dtype)):
+        return Cast(format=find_format(value).name)
     raise TypeError(f"{operand} must be a Cast or a format's name, got {value!r}")
 
 

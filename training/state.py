@@ -13,9 +13,12 @@ from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import delayed
+from mxtensor.training.export import without_backward
 from mxtensor.training.linear import Call, QuantizedLinear
 from mxtensor.training.plan import Plan, make_plan
 from mxtensor.training.recipes import Recipe
+
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 class LayerState:
@@ -28,6 +31,8 @@ class LayerState:
             delayed.new_history(recipe.amax_history, device)
             for _ in range(projections if recipe.amax_history else 0)
         ]
+        self.latest_priors: dict[int, Tensor] = {}
+        self.has_run = False
 
     def __getstate__(self) -> dict[str, Any]:
         recipe = self.recipe.to_dict()
@@ -46,29 +51,46 @@ class LayerState:
             h if h.device == device else delayed.moved(h, device) for h in self.histories
         ]
 
-    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None, projection: int = 0) -> Tensor:
+    def linear(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool, projection: int = 0
+    ) -> Tensor:
         """`F.linear`, with its GEMMs quantized."""
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         dtype = _checked_output_dtype(x, weight)
-        training = torch.is_grad_enabled()
+        differentiable = torch.is_grad_enabled()
         call = Call(
             self.plan_on(x.device),
             dtype,
             selection.request.backend,
-            training and x.requires_grad,
-            training and weight.requires_grad,
+            differentiable and x.requires_grad,
+            differentiable and weight.requires_grad,
         )
         if call.backend != selection.AUTO:
             _check_forced_backend(call, x.device)
-        if self.histories and not torch.compiler.is_compiling():
-            self.follow(x.device)
-        history = self.histories[projection] if self.histories else None
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+        history = priors = None
+        if self.histories and training:
+            history, priors = self._delayed(projection, x.device)
         matrix = x.flatten(0, -2) if x.ndim > 1 else x[None]
         y: Tensor = QuantizedLinear.apply(
-            matrix, weight, bias if bias is None else bias.to(dtype), history, call
+            matrix, weight, bias if bias is None else bias.to(dtype), history, priors, call
         )
+        if torch.compiler.is_exporting():
+            y = without_backward(y, [x, weight])
         return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+    def _delayed(self, projection: int, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The history, and the maxima that this forward takes its scales from."""
+        if torch.compiler.is_compiling():
+            return self.histories[projection], delayed.prior_maxima(self.histories[projection])
+        self.follow(device)
+        # A checkpoint is recomputed during backward, when another call of this layer may already
+        # have added to the history.
+        if torch._C._current_graph_task_id() == -1 or projection not in self.latest_priors:
+            self.latest_priors[projection] = delayed.prior_maxima(self.histories[projection])
+        return self.histories[projection], self.latest_priors[projection]
 
 
 @torch.compiler.assume_constant_result
@@ -96,9 +118,12 @@ def _refusal(backend: str, a: str, b: str, device: torch.device, dtype: torch.dt
 
 
 def _checked_output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+    if torch._C._are_functorch_transforms_active():
+        raise TypeError("a converted layer can't run under torch.func; use backward(), or skip it")
     if x.is_nested:
         raise TypeError(
-            "a converted layer can't take a nested tensor; pad it, or pass its values()"
+            "a converted layer can't take a nested tensor; pad it, pass its values(), or set "
+            "use_nested_tensor = False on the nn.TransformerEncoder that made it"
         )
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
@@ -122,6 +147,11 @@ def _checked_output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
 def state_of(module: nn.Module) -> LayerState | None:
     state: LayerState | None = vars(module).get("_mx_state")
     return state
+
+
+def unwrapped(name: str) -> str:
+    """A module's name without what `torch.compile` and PyTorch's wrappers add to it."""
+    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
 
 
 def scaling_state(model: nn.Module) -> dict[str, Tensor]:
@@ -151,5 +181,5 @@ def load_scaling_state(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
 
 
 def _with_history(model: nn.Module) -> dict[str, LayerState]:
-    states = {name: state_of(module) for name, module in model.named_modules()}
+    states = {unwrapped(name): state_of(module) for name, module in model.named_modules()}
     return {name: state for name, state in states.items() if state and state.histories}

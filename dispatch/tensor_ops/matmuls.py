@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mxtensor.dispatch import selection
 from mxtensor.dispatch.matmul import matmul
 from mxtensor.dispatch.operands import Operand
 from mxtensor.dispatch.tensor_ops.views import stored_as
@@ -36,6 +37,24 @@ def _addmm(
     bias = bias.expand(product.shape)
     # As in PyTorch, a zero beta ignores the bias even where it is NaN.
     return (product if beta == 0 else product.add(bias, alpha=beta)).to(a.dtype)
+
+
+@implements(aten.mm.out, aten.bmm.out, aten.mv.out, aten.addmm.out, aten.baddbmm.out)
+def _into_out(func: Any, *args: Tensor, out: Tensor, **factors: float) -> Tensor:
+    if isinstance(out, QuantizedTensor):
+        out._refuse_write(str(func))
+    result = func.overloadpacket.default(*args, **factors)
+    if result.dtype != out.dtype:
+        raise ValueError(f"{func} gives {result.dtype}, but out is {out.dtype}")
+    return out.resize_(result.shape).copy_(result)
+
+
+@implements(aten.addmm_.default, aten.baddbmm_.default)
+def _in_place(func: Any, target: Tensor, a: Tensor, b: Tensor, **factors: float) -> Tensor:
+    if isinstance(target, QuantizedTensor):
+        target._refuse_write(str(func))
+    pure = aten.addmm if func is aten.addmm_.default else aten.baddbmm
+    return target.copy_(pure.default(target, a, b, **factors))
 
 
 def _check(func: Any, a: Tensor, b: Tensor, *others: Tensor) -> None:
@@ -71,8 +90,16 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
     # forced backend that ran the forward must not fail here.
     mixed = isinstance(a, QuantizedTensor) != isinstance(b, QuantizedTensor)
     backend = "emulated" if mixed and torch._C._current_autograd_node() is not None else None
+    if not any(isinstance(t, QuantizedTensor) and t.axis >= t.ndim - 2 for t in (a, b)):
+        _check_unforced()
     operands = _operand(a, a.ndim - 1), _operand(b, b.ndim - 2)
     return matmul(*operands, dtype, bias=bias, batch=batch, backend=backend).view(shape)
+
+
+def _check_unforced() -> None:
+    if selection.request.backend not in (selection.AUTO, "emulated"):
+        reason = "neither operand has blocks inside its matrices"
+        raise selection.refused(selection.request.backend, reason)
 
 
 def _operand(tensor: Tensor, k_dim: int) -> Operand:

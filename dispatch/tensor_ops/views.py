@@ -31,9 +31,9 @@ def view_of(
 
 def row_numbers(tensor: QuantizedTensor) -> Tensor:
     """Each element's stored row, in the tensor's shape with size 1 along the axis."""
-    return tensor._in_logical_order(
-        torch.arange(tensor._codes.shape[0], device=tensor.device)[:, None]
-    )
+    # Made from the codes, so that it is a fake tensor whenever they are.
+    ones = tensor._codes.new_ones((tensor._codes.shape[0], 1), dtype=torch.int64)
+    return tensor._in_logical_order(ones.cumsum(0) - 1)
 
 
 def gather_rows(tensor: QuantizedTensor, numbers: Tensor, order: Sequence[int]) -> Packed:

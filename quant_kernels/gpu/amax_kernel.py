@@ -98,6 +98,6 @@ def maxima(x: Tensor, by_row: bool, by_column: bool, prior: Tensor | None = None
         (x, buffer, prior),
         (x.stride(0), rows, columns),
         (by_row, by_column, tile.rows, tile.columns),
-        tile.warps,
+        tile,
     )
     return buffer

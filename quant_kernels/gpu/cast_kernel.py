@@ -173,5 +173,5 @@ def cast_tiles(
         (x, *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3], first_pass, prior_amax, seed),
         (x.stride(0), rows, columns, scheme.width(rows), scheme.width(columns), down, across),
         (spec_of(scheme), tile.band, tile.rows, tile.columns),
-        tile.warps,
+        tile,
     )

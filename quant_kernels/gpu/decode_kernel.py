@@ -77,6 +77,6 @@ def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tenso
         (packed.codes.contiguous(), packed.scales.contiguous(), packed.tensor_scale, out),
         (rows, length, packed.width),
         (spec_of(packed.scheme), torch.finfo(dtype).max, transpose, tile.rows, tile.columns),
-        tile.warps,
+        tile,
     )
     return out

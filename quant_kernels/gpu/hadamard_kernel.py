@@ -39,5 +39,5 @@ def hadamard(x: Tensor) -> Tensor:
     groups, tile = ceil_div(rows, HADAMARD_SIZE), tiles.HADAMARD
     out = x.new_empty(groups * HADAMARD_SIZE, columns)
     programs, constants = groups * ceil_div(columns, tile.columns), (HADAMARD_SIGNS, tile.columns)
-    launch(hadamard_kernel, programs, (x, out), (x.stride(0), rows, columns), constants, tile.warps)
+    launch(hadamard_kernel, programs, (x, out), (x.stride(0), rows, columns), constants, tile)
     return out

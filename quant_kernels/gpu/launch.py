@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from mxtensor.quant_kernels.gpu.tiles import Tile
+
 _compiled: dict[Hashable, Any] = {}
 
 
@@ -14,7 +16,7 @@ def launch(
     tensors: tuple[Any, ...],
     sizes: tuple[int, ...],
     constants: tuple[Hashable, ...],
-    warps: int,
+    tile: Tile,
 ) -> None:
     """Run on the first tensor's device. The kernel's parameters are in the order of the tuples.
 
@@ -26,7 +28,7 @@ def launch(
     key = (
         id(kernel),
         device,
-        warps,
+        tile,
         constants,
         *[(pointer or 0) % 16 == 0 for pointer in pointers],
         *[None if t is None else t.dtype for t in tensors],
@@ -35,7 +37,8 @@ def launch(
     with torch.cuda._DeviceGuard(device):
         compiled = _compiled.get(key)
         if compiled is None:
-            _compiled[key] = kernel[(programs,)](*tensors, *sizes, *constants, num_warps=warps)
+            options = {"num_warps": tile.warps, "maxnreg": tile.registers}
+            _compiled[key] = kernel[(programs,)](*tensors, *sizes, *constants, **options)
         else:
             stream = torch._C._cuda_getCurrentRawStream(device)
             compiled[programs, 1, 1](*pointers, *sizes, *constants, stream=stream)

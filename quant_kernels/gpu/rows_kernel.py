@@ -64,5 +64,5 @@ def cast_rows(
         (x, out.codes, out.scales, column_maxima, seed),
         (x.stride(0), rows, columns, out.width),
         (spec_of(scheme), tile.stages, tile.rows, tile.columns),
-        tile.warps,
+        tile,
     )

@@ -8,7 +8,7 @@ import torch
 from mxtensor.quant_kernels.scheme import Scheme
 
 _LONGEST_WHOLE_ROW = 16384
-_SHORTEST_PERSISTENT_ROW = 2048
+_SHORTEST_PERSISTENT_ROW = 3072
 _LARGEST_SMALL_SIDE = 512
 
 
@@ -19,6 +19,8 @@ class Tile(NamedTuple):
     band: int = 1
     """How many tiles, one under another, run in sequence."""
     stages: int = 1
+    registers: int | None = None
+    """A cap per thread that lets more programs run at once."""
 
 
 LINE_AMAX = Tile(64, 128, 2)
@@ -31,10 +33,19 @@ HADAMARD = Tile(16, 256, 4)
 # a short block, or 128 elements.
 _CAST = {
     (True, False): {"outer": Tile(16, 256, 2), "short": Tile(8, 512, 2), "long": Tile(16, 256, 2)},
-    (False, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 128, 1, 16), "long": Tile(128, 32, 1)},
-    (True, True): {"outer": Tile(64, 128, 4), "short": Tile(32, 64, 1, 16), "long": Tile(128, 128, 4)},
+    (False, True): {
+        "outer": Tile(64, 128, 4),
+        "short": Tile(32, 128, 1, 16),
+        "long": Tile(128, 32, 1),
+    },
+    (True, True): {
+        "outer": Tile(64, 128, 4),
+        "short": Tile(32, 64, 1, 8),
+        "long": Tile(128, 128, 4),
+    },
 }
 _FP4_ROWWISE = Tile(16, 256, 2)
+_MXFP8_BOTH = Tile(32, 128, 1, registers=168)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
 
 
@@ -45,6 +56,9 @@ def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool) -> Tile:
         return _SQUARES[height]
     if not columnwise and scheme.format.element.bits == 4:
         return _FP4_ROWWISE
+    plain_mxfp8 = scheme.format.element.is_fp8 and side == 32 and not scheme.folded
+    if rowwise and columnwise and plain_mxfp8 and not scheme.stochastic:
+        return _MXFP8_BOTH
     return _CAST[rowwise, columnwise]["long" if side > 32 else "short" if side else "outer"]
 
 

@@ -146,6 +146,9 @@ def test_gradients_flow_through_views():
         "t[:, 3:5] = 0",
         "t[1].copy_(t[0])",
         "t.data = t.clone()",
+        "t.apply_(abs)",
+        "t.addmm_(t[:, :4], t)",
+        "torch.mm(t[:, :4], t, out=t)",
         "torch.add(t, 1, out=t)",
         "torch._foreach_mul_([t], 2.0)",
     ],
@@ -185,3 +188,39 @@ def test_pinning(cast):
     pinned = tensor.pin_memory()
     assert (tensor.is_pinned(), pinned.is_pinned()) == (False, True)
     assert_same(pinned.to("cuda", non_blocking=True).dequantize().cpu(), tensor.dequantize())
+
+
+def test_a_row_slice_can_enter_a_compiled_function():
+    part = mx.to_mx(varied(4, 64))[1:]
+    run = torch.compile(lambda t: t.dequantize() + 1, backend="aot_eager", fullgraph=True)
+    assert_same(run(part), part.dequantize() + 1)
+
+
+def test_a_column_slice_of_one_row_is_aligned():
+    assert mx.to_float8(varied(1, 80))[:, 8:72].qdata.data_ptr() % 16 == 0
+
+
+def test_sharing_memory_and_dlpack():
+    tensor = mx.to_mx(varied(4, 64))
+    assert not tensor.is_shared()
+    assert tensor.share_memory_().is_shared()
+    assert_same(torch.from_dlpack(tensor), tensor.dequantize())
+
+
+def test_forward_mode_gradients_raise_rather_than_give_zero():
+    x = varied(4, 64)
+    with pytest.raises(TypeError, match="forward-mode"):
+        torch.func.jvp(lambda x: mx.to_mx(x).dequantize(), (x,), (x,))
+    with torch.autograd.forward_ad.dual_level(), pytest.raises(TypeError, match="forward-mode"):
+        mx.to_mx(torch.autograd.forward_ad.make_dual(x, x))
+
+
+def test_out_and_in_place_matmuls_go_through_a_backend():
+    a, b, start = mx.to_mx(varied(4, 64)), mx.to_mx(varied(8, 64)).t(), varied(4, 8)
+    with mx.trace() as log:
+        got = torch.mm(a, b, out=torch.empty(0)), start.clone().addmm_(a, b, alpha=2)
+    assert [event.backend for event in log.events if event.op == "matmul"] == ["emulated"] * 2
+    assert_same(got, (a @ b, start.addmm(a, b, alpha=2)))
+    along_batch = mx.to_mx(varied(2, 4, 4), axis=0)
+    with mx.use_backend("cublas"), pytest.raises(RuntimeError, match="neither operand"):
+        torch.bmm(along_batch, along_batch)

@@ -85,3 +85,9 @@ def test_importing_mxtensor_does_not_import_torchao():
     code = "import sys, mxtensor; print({'torchao', 'transformers'} & set(sys.modules))"
     output = subprocess.check_output([sys.executable, "-c", code], cwd=Path(__file__).parents[2])
     assert output.strip() == b"set()"
+
+
+def test_dimensions_of_size_one_keep_their_axis():
+    row = varied(1, 128)
+    for tensor in (mx.to_mx(row, "mxfp4").t(), mx.to_float8(row, granularity="row", axis=0)):
+        assert_same(mx.from_torchao(mx.to_torchao(tensor)).dequantize(), tensor.dequantize())

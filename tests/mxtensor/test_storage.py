@@ -109,3 +109,11 @@ def test_version_1_files_still_open():
     assert len(stored) == 12
     for tensor, values in stored.values():
         assert_same(tensor.dequantize(), values)
+
+
+def test_a_frozen_parameter_that_a_new_dtype_would_change_is_decoded():
+    model = Frozen(lambda x: mx.to_mx(x.bfloat16(), "nvfp4"))
+    weight, want = model.linear.weight, model.linear.weight.dequantize().float()
+    assert model.float().linear.weight is weight
+    assert type(weight) is nn.Parameter
+    assert_same(weight.data, want)

@@ -1,0 +1,29 @@
+"""An exported program holds the forward alone. This makes its backward say so."""
+
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+
+class _Refusal(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        return result.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
+        raise RuntimeError(
+            "an exported converted layer has no backward; train the model itself, or compile it"
+        )
+
+
+# Composite, so that the program keeps it until it is lowered.
+_library = torch.library.Library("mxtensor", "FRAGMENT")
+_library.define("without_backward(Tensor(a) result, Tensor[] sources) -> Tensor(a)")
+_library.impl(
+    "without_backward",
+    lambda result, sources: _Refusal.apply(result, *sources),
+    "CompositeImplicitAutograd",
+)
+without_backward = torch.ops.mxtensor.without_backward.default
