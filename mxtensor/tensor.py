@@ -128,7 +128,7 @@ class QuantizedTensor(Tensor):
     def apply_(self, *args: Any) -> NoReturn:
         self._refuse_write("an elementwise callback")
 
-    map_ = map2_ = apply_
+    map_ = map2_ = apply_  # type: ignore[assignment]
 
     @property
     def data(self) -> Tensor:
