@@ -38,6 +38,8 @@ def to_torchao(tensor: QuantizedTensor) -> Tensor:
     if format.name not in (*_TORCHAO_ELEMENTS, "nvfp4"):
         raise ValueError(f"torchao has no {format.name}; pass it the tensor's dequantize()")
     if (tensor.ndim, tensor.axis) == (2, 0):
+        if format.element.bits == 4 and packed.rows == 1:
+            raise ValueError("torchao would misread a single FP4 column; pass its transpose")
         return to_torchao(tensor.t()).t()  # type: ignore[arg-type]
     if tensor.axis != tensor.ndim - 1 or (format.name == "nvfp4" and tensor.ndim == 1):
         raise ValueError(

@@ -89,5 +89,7 @@ def test_importing_mxtensor_does_not_import_torchao():
 
 def test_dimensions_of_size_one_keep_their_axis():
     row = varied(1, 128)
-    for tensor in (mx.to_mx(row, "mxfp4").t(), mx.to_float8(row, granularity="row", axis=0)):
+    for tensor in (mx.to_mx(row).t(), mx.to_float8(row, granularity="row", axis=0)):
         assert_same(mx.from_torchao(mx.to_torchao(tensor)).dequantize(), tensor.dequantize())
+    with pytest.raises(ValueError, match="single FP4 column"):
+        mx.to_torchao(mx.to_mx(row, "mxfp4").t())

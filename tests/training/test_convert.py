@@ -31,7 +31,7 @@ def mlp():
 def zoo():
     linear = nn.Linear(64, 64)
     patched = copy.deepcopy(linear)
-    patched.forward = patched.forward
+    patched.forward = lambda x: x
     model = nn.ModuleDict(
         {
             "embedding": nn.Embedding(100, 64),
