@@ -27,3 +27,9 @@ _library.impl(
     "CompositeImplicitAutograd",
 )
 without_backward = torch.ops.mxtensor.without_backward.default
+
+
+@torch.compiler.assume_constant_result
+def is_exporting() -> bool:
+    """Asked outside the trace: within it, torch 2.11 says yes under `torch.compile` too."""
+    return torch.compiler.is_exporting()

@@ -13,7 +13,7 @@ from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import delayed
-from mxtensor.training.export import without_backward
+from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.linear import Call, QuantizedLinear
 from mxtensor.training.plan import Plan, make_plan
 from mxtensor.training.recipes import Recipe
@@ -77,7 +77,7 @@ class LayerState:
         y: Tensor = QuantizedLinear.apply(
             matrix, weight, bias if bias is None else bias.to(dtype), history, priors, call
         )
-        if torch.compiler.is_exporting():
+        if is_exporting():
             y = without_backward(y, [x, weight])
         return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
