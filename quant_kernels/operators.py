@@ -9,14 +9,16 @@ import importlib
 import importlib.util
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from mxtensor.quant_kernels import reference
+from mxtensor.quant_kernels.formats import PER_TENSOR
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, parse_scheme, round_up
+from mxtensor.quant_kernels.sources import Source, evaluate
 from mxtensor.quant_kernels.trace import Event, record
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -50,31 +52,45 @@ def define_operator(
     return call
 
 
+class Casts(NamedTuple):
+    by_rows: Packed | None
+    by_columns: Packed | None
+    maxima: Tensor | None
+
+
+NO_CASTS = Casts(None, None, None)
+
+
 def cast(
-    x: Tensor,
+    matrix: Tensor | Source,
     scheme: Scheme,
     rowwise: bool,
     columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
-) -> tuple[Packed | None, Packed | None, Tensor | None]:
+    maxima: Tensor | None = None,
+    measure: bool = False,
+) -> Casts:
     """Quantize a matrix along its rows, its columns (stored transposed) or both.
 
     A positive `prior_amax` sets per-tensor scales in place of the tensor's own maximum, which
-    then comes back as the third result.
+    then comes back as `maxima`. If the scheme has an `outer_block`, `measure` gives the `maxima`
+    that spare a later columnwise cast of the same matrix its first pass.
     """
     if not (rowwise or columnwise):
-        return None, None, None
-    parts = list(_cast(x, scheme.key, rowwise, columnwise, seed, prior_amax))
-    by_rows = _take_packed(parts, scheme, x.shape[1]) if rowwise else None
-    by_columns = _take_packed(parts, scheme, x.shape[0]) if columnwise else None
-    return by_rows, by_columns, parts[0] if parts else None
+        return NO_CASTS
+    x, *formula = matrix if isinstance(matrix, Source) else (matrix,)
+    options = rowwise, columnwise, seed, prior_amax, maxima, measure
+    parts = list(_cast(x, scheme.key, *options, *formula))
+    by_rows = take_packed(parts, scheme, x.shape[1]) if rowwise else None
+    by_columns = take_packed(parts, scheme, x.shape[0]) if columnwise else None
+    return Casts(by_rows, by_columns, parts[0] if parts else None)
 
 
 def cast_rows(x: Tensor, scheme: Scheme) -> Packed:
     """Quantize a matrix along its rows, drawing a seed if the scheme needs one."""
     seed = draw_seeds(1, x.device) if scheme.stochastic else None
-    return _take_packed(list(_cast(x, scheme.key, True, False, seed, None)), scheme, x.shape[1])
+    return take_packed(list(_cast(x, scheme.key, True, False, seed, None)), scheme, x.shape[1])
 
 
 def decode(packed: Packed, dtype: torch.dtype, transpose: bool = False) -> Tensor:
@@ -117,18 +133,15 @@ def _event(op: str, device: torch.device, shape: tuple[int, ...], **details: Any
     return Event(op=op, backend=backend, reason=reason, shapes=(tuple(shape),), **details)
 
 
-def _take_packed(parts: list[Tensor], scheme: Scheme, length: int) -> Packed:
+def take_packed(parts: list[Tensor], scheme: Scheme, length: int) -> Packed:
     codes, scales = parts.pop(0), parts.pop(0)
     tensor_scale = parts.pop(0) if scheme.format.scale == "e4m3" else None
     return Packed(codes, scales, tensor_scale, scheme.stored, length)
 
 
-def _narrowed(x: Tensor) -> Tensor:
-    """fp64 goes through fp32, where a finite value must stay finite."""
-    if x.dtype != torch.float64:
-        return x
-    limit = torch.finfo(torch.float32).max
-    return torch.where(x.isinf(), x, x.clamp(-limit, limit)).float()
+def empty_maxima(x: Tensor, scheme: Scheme) -> Tensor:
+    shape = (1, 1) if scheme.outer_block == PER_TENSOR else (x.shape[1],)
+    return x.new_empty(shape, dtype=torch.float32)
 
 
 def _run_cast(
@@ -138,25 +151,31 @@ def _run_cast(
     columnwise: bool,
     seed: Tensor | None,
     prior_amax: Tensor | None,
+    maxima: Tensor | None = None,
+    measure: bool = False,
+    *formula: Any,
 ) -> list[Tensor]:
-    scheme = parse_scheme(key)
+    scheme, source = parse_scheme(key), Source(x, *formula)
     if seed is None and scheme.stochastic:
         raise ValueError("stochastic rounding needs a seed")
 
     def describe() -> Event:
         role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
+        role += f" of {source.function}" if source.function else ""
         label = scheme.label + " folded" * scheme.folded
         return _event("cast", x.device, x.shape, role=role, formats=(label,))
 
     with record(describe):
         kernels = _kernels(x.device) if x.numel() else reference
-        results, amax = kernels.cast(_narrowed(x), scheme, rowwise, columnwise, seed, prior_amax)
-    if amax is None:
-        return [part for packed in results for part in packed.tensors()]
-    # A scale from earlier maxima must still report this tensor's NaN or Inf.
-    finite = amax.isfinite()
-    results = [p._replace(scales=torch.where(finite, p.scales, torch.nan)) for p in results]
-    return [*(part for packed in results for part in packed.tensors()), amax]
+        matrix = reference.narrowed(evaluate(source)) if x.dtype == torch.float64 else source
+        options = rowwise, columnwise, seed, prior_amax, maxima, measure
+        results, measured = kernels.cast(matrix, scheme, *options)
+    if prior_amax is not None:
+        # A scale from earlier maxima must still report this tensor's NaN or Inf.
+        finite = measured.isfinite()
+        results = [p._replace(scales=torch.where(finite, p.scales, torch.nan)) for p in results]
+    parts = [part for packed in results for part in packed.tensors()]
+    return parts if measured is None else [*parts, measured]
 
 
 def _fake_cast(
@@ -166,11 +185,14 @@ def _fake_cast(
     columnwise: bool,
     seed: Tensor | None,
     prior_amax: Tensor | None,
+    maxima: Tensor | None = None,
+    measure: bool = False,
+    *formula: Any,
 ) -> list[Tensor]:
     scheme, (rows, columns) = parse_scheme(key), x.shape
     parts = Packed.empty(x, scheme, rows, columns).tensors() if rowwise else []
     parts += Packed.empty(x, scheme, columns, rows).tensors() if columnwise else []
-    return parts if prior_amax is None else [*parts, x.new_empty((1, 1), dtype=torch.float32)]
+    return [*parts, empty_maxima(x, scheme)] if measure or prior_amax is not None else parts
 
 
 def _run_decode(
@@ -207,13 +229,14 @@ def _fake_decode(
 def _run_hadamard(x: Tensor) -> Tensor:
     with record(lambda: _event("hadamard", x.device, x.shape)):
         kernels = _kernels(x.device) if x.numel() else reference
-        rotated: Tensor = kernels.hadamard(_narrowed(x))
+        rotated: Tensor = kernels.hadamard(reference.narrowed(x))
         return rotated.to(x.dtype)
 
 
 _cast = define_operator(
-    "cast(Tensor x, str scheme, bool rowwise, bool columnwise, Tensor? seed, Tensor? prior_amax)"
-    " -> Tensor[]",
+    "cast(Tensor x, str scheme, bool rowwise, bool columnwise, Tensor? seed, Tensor? prior_amax, "
+    "Tensor? maxima=None, bool measure=False, str function='', Tensor? other=None, "
+    "Tensor? weight=None, Tensor? bias=None, Tensor? statistics=None) -> Tensor[]",
     _run_cast,
     _fake_cast,
 )

@@ -7,6 +7,7 @@ from mxtensor.quant_kernels import elements, layouts
 from mxtensor.quant_kernels.formats import E4M3, EXACT, PER_ROW, PER_TENSOR, WHOLE
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
+from mxtensor.quant_kernels.sources import Source, evaluate
 
 HADAMARD_SIZE = 16
 HADAMARD_SIGNS = 0b1011_0010_0111_0100
@@ -16,18 +17,32 @@ _E8M0_NAN = 255
 
 
 def cast(
-    x: Tensor,
+    matrix: Tensor | Source,
     scheme: Scheme,
     rowwise: bool,
     columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
+    maxima: Tensor | None = None,
+    measure: bool = False,
 ) -> tuple[list[Packed], Tensor | None]:
-    """Quantize a matrix, its transpose or both. With `prior_amax`, also return the real maximum."""
-    values = x.detach().float()
+    """Quantize a matrix, its transpose or both, as `operators.cast` describes."""
+    values = narrowed(evaluate(matrix) if isinstance(matrix, Source) else matrix).detach().float()
     sides = [(values, rowwise), (values.t(), columnwise)]
     results = [quantize(side, scheme, seed, prior_amax) for side, wanted in sides if wanted]
-    return results, None if prior_amax is None else _amax(values, PER_TENSOR)
+    if prior_amax is None and not measure:
+        return results, None
+    if scheme.outer_block == PER_TENSOR:
+        return results, _amax(values, PER_TENSOR)
+    return results, _amax(values.t(), PER_ROW).flatten()
+
+
+def narrowed(x: Tensor) -> Tensor:
+    """fp64 goes through fp32, where a finite value must stay finite."""
+    if x.dtype != torch.float64:
+        return x
+    limit = torch.finfo(torch.float32).max
+    return torch.where(x.isinf(), x, x.clamp(-limit, limit)).float()
 
 
 def quantize(

@@ -9,30 +9,20 @@ from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.elements import as_bits
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.scales import largest, nan_max
+from mxtensor.quant_kernels.gpu.sources import Inputs, read_tile
 from mxtensor.quant_kernels.scheme import ceil_div
-
-
-@triton.jit
-def load_tile(
-    x_ptr: tl.tensor,
-    stride: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    rows: tl.tensor,
-    columns: tl.tensor,
-) -> tl.tensor:
-    inside = (row < rows)[:, None] & (column < columns)[None, :]
-    return tl.load(x_ptr + row.to(tl.int64)[:, None] * stride + column[None, :], inside, 0.0)
+from mxtensor.quant_kernels.sources import Function
 
 
 @triton.jit
 def line_maxima(
-    x_ptr: tl.tensor,
+    inputs: tl.tuple,
     stride: tl.tensor,
     row: tl.tensor,
     column: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    F: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> tl.tensor:
     """The maxima of the whole columns (axis 0) or rows (axis 1) that cross a tile."""
@@ -41,10 +31,10 @@ def line_maxima(
     for start in range(0, columns if AXIS else rows, STEP):
         line = start + tl.arange(0, STEP)
         if AXIS:
-            tile = load_tile(x_ptr, stride, row, line, rows, columns)
+            tile = read_tile(inputs, stride, row, line, rows, columns, F)
         else:
-            tile = load_tile(x_ptr, stride, line, column, rows, columns)
-        seen = nan_max(seen, tl.abs(tile.to(tl.float32)))
+            tile = read_tile(inputs, stride, line, column, rows, columns, F)
+        seen = nan_max(seen, tl.abs(tile))
     return largest(seen, AXIS)
 
 
@@ -57,12 +47,13 @@ def raise_maxima(pointer: tl.tensor, amax: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit(do_not_specialize=["rows"])
 def amax_kernel(
-    x_ptr: tl.tensor,
+    inputs: tl.tuple,
     maxima_ptr: tl.tensor,
     prior_ptr: tl.tensor,
     stride: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    F: tl.constexpr,
     BY_ROW: tl.constexpr,
     BY_COLUMN: tl.constexpr,
     R: tl.constexpr,
@@ -74,7 +65,7 @@ def amax_kernel(
     # Backwards: the end of the tensor is still in L2 now, and its start will be for the cast.
     index, across = tl.num_programs(0) - 1 - tl.program_id(0), tl.cdiv(columns, C)
     row, column = index // across * R + tl.arange(0, R), index % across * C + tl.arange(0, C)
-    magnitudes = tl.abs(load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32))
+    magnitudes = tl.abs(read_tile(inputs, stride, row, column, rows, columns, F))
     if BY_ROW:
         raise_maxima(maxima_ptr + columns + row, largest(magnitudes, 1), row < rows)
     if BY_COLUMN:
@@ -83,21 +74,23 @@ def amax_kernel(
         raise_maxima(maxima_ptr, largest(magnitudes, None), None)
 
 
-def maxima(x: Tensor, by_row: bool, by_column: bool, prior: Tensor | None = None) -> Tensor:
+def find_maxima(
+    inputs: Inputs, function: Function, by_row: bool, by_column: bool, prior: Tensor | None = None
+) -> Tensor:
     """The columns' maxima and then the rows', or with neither flag the tensor's.
 
     A positive `prior` makes the pass unnecessary, and leaves zeros.
     """
-    rows, columns = x.shape
+    x, (rows, columns) = inputs.x, inputs.x.shape
     by_line = by_row or by_column
     buffer = x.new_zeros(columns + rows if by_line else 1, dtype=torch.float32)
-    tile = tiles.LINE_AMAX if by_line else tiles.TENSOR_AMAX
+    tile = tiles.amax_tile(by_line, bool(function.name))
     launch(
         amax_kernel,
         ceil_div(rows, tile.rows) * ceil_div(columns, tile.columns),
-        (x, buffer, prior),
+        (inputs, buffer, prior),
         (x.stride(0), rows, columns),
-        (by_row, by_column, tile.rows, tile.columns),
+        (function, by_row, by_column, tile.rows, tile.columns),
         tile,
     )
     return buffer

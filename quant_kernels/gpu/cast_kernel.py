@@ -7,14 +7,16 @@ from torch import Tensor
 
 from mxtensor.quant_kernels.formats import PER_ROW, PER_TENSOR
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import line_maxima, load_tile, maxima, raise_maxima
+from mxtensor.quant_kernels.gpu.amax_kernel import find_maxima, line_maxima, raise_maxima
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
 from mxtensor.quant_kernels.gpu.rows_kernel import cast_rows
 from mxtensor.quant_kernels.gpu.scales import largest
+from mxtensor.quant_kernels.gpu.sources import inputs_of, read_tile
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
+from mxtensor.quant_kernels.sources import Source, parse_function
 
 _ABSENT = (None, None, None)
 
@@ -31,7 +33,7 @@ def tile_origin(
 
 @triton.jit
 def outer_amax(
-    x_ptr: tl.tensor,
+    inputs: tl.tuple,
     maxima_ptr: tl.tensor,
     prior_ptr: tl.tensor,
     stride: tl.tensor,
@@ -39,6 +41,7 @@ def outer_amax(
     column: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
+    F: tl.constexpr,
     S: tl.constexpr,
     AXIS: tl.constexpr,
 ) -> tl.tensor:
@@ -52,7 +55,7 @@ def outer_amax(
     elif S.outer == "":
         return tl.zeros((1, 1), tl.float32)
     elif maxima_ptr is None:
-        return line_maxima(x_ptr, stride, row, column, rows, columns, AXIS)[:, None]
+        return line_maxima(inputs, stride, row, column, rows, columns, F, AXIS)[:, None]
     elif AXIS == 0:
         return tl.load(maxima_ptr + column[:, None], (column < columns)[:, None], 0.0)
     else:
@@ -61,7 +64,7 @@ def outer_amax(
 
 @triton.jit(do_not_specialize=["rows", "down", "across"])
 def cast_kernel(
-    x_ptr: tl.tensor,
+    inputs: tl.tuple,
     rowwise_codes: tl.tensor,
     rowwise_scales: tl.tensor,
     rowwise_tensor_scale: tl.tensor,
@@ -78,6 +81,7 @@ def cast_kernel(
     padded_columns: tl.tensor,
     down: tl.tensor,
     across: tl.tensor,
+    F: tl.constexpr,
     S: tl.constexpr,
     BAND: tl.constexpr,
     R: tl.constexpr,
@@ -85,7 +89,7 @@ def cast_kernel(
 ) -> None:
     top, left = tile_origin(down, across, R, C, BAND)
     row, column = top + tl.arange(0, R), left + tl.arange(0, C)
-    tile = load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32)
+    tile = read_tile(inputs, stride, row, column, rows, columns, F)
     if rowwise_codes is not None:
         quantize_tile(
             tile,
@@ -94,7 +98,7 @@ def cast_kernel(
             rows,
             columns,
             padded_columns,
-            outer_amax(x_ptr, maxima_ptr, prior_ptr, stride, row, column, rows, columns, S, 1),
+            outer_amax(inputs, maxima_ptr, prior_ptr, stride, row, column, rows, columns, F, S, 1),
             rowwise_codes,
             rowwise_scales,
             rowwise_tensor_scale,
@@ -109,7 +113,7 @@ def cast_kernel(
             columns,
             rows,
             padded_rows,
-            outer_amax(x_ptr, maxima_ptr, prior_ptr, stride, row, column, rows, columns, S, 0),
+            outer_amax(inputs, maxima_ptr, prior_ptr, stride, row, column, rows, columns, F, S, 0),
             columnwise_codes,
             columnwise_scales,
             columnwise_tensor_scale,
@@ -121,57 +125,54 @@ def cast_kernel(
 
 
 def cast(
-    x: Tensor,
+    matrix: Tensor | Source,
     scheme: Scheme,
     rowwise: bool,
     columnwise: bool,
     seed: Tensor | None = None,
     prior_amax: Tensor | None = None,
+    maxima: Tensor | None = None,
+    measure: bool = False,
 ) -> tuple[list[Packed], Tensor | None]:
-    if x.stride(1) != 1:
-        if x.stride(0) == 1:
-            results, amax = cast(x.t(), scheme, columnwise, rowwise, seed, prior_amax)
-            return results[::-1], amax
-        x = x.contiguous()
-    rows, columns = x.shape
+    source = matrix if isinstance(matrix, Source) else Source(matrix)
+    x = source.x
+    if x.stride(1) != 1 == x.stride(0) and not (source.function or measure) and maxima is None:
+        results, amax = cast(x.t(), scheme, columnwise, rowwise, seed, prior_amax)
+        return results[::-1], amax
+    inputs, function, (rows, columns) = inputs_of(source), parse_function(source.function), x.shape
     by_rows = Packed.empty(x, scheme, rows, columns) if rowwise else None
     by_columns = Packed.empty(x, scheme, columns, rows) if columnwise else None
     results = [packed for packed in (by_rows, by_columns) if packed]
-    seed, first_pass = seed if scheme.stochastic else None, None
+    seed, outer = seed if scheme.stochastic else None, maxima is None and scheme.outer_block
 
-    if scheme.outer_block == PER_TENSOR:
-        first_pass = maxima(x, False, False, prior_amax)
-    elif scheme.outer_block == PER_ROW and not tiles.is_small(rows, columns):
-        if by_rows and tiles.holds_whole_rows(scheme, columns, columnwise):
-            first_pass = x.new_zeros(columns, dtype=torch.float32) if columnwise else None
-            cast_rows(x, scheme, by_rows, first_pass, seed)
+    if outer == PER_TENSOR:
+        maxima = find_maxima(inputs, function, False, False, prior_amax)
+    elif outer == PER_ROW and (measure or not tiles.is_small(rows, columns)):
+        by_column = columnwise or measure
+        if by_rows and tiles.holds_whole_rows(scheme, columns, by_column):
+            maxima = x.new_zeros(columns, dtype=torch.float32) if by_column else None
+            cast_rows(inputs, function, scheme, by_rows, maxima, seed)
             by_rows = None
         else:
-            first_pass = maxima(x, rowwise, columnwise)
+            maxima = find_maxima(inputs, function, rowwise, by_column)
     if by_rows or by_columns:
-        cast_tiles(x, scheme, by_rows, by_columns, first_pass, prior_amax, seed)
-    return results, None if prior_amax is None or first_pass is None else first_pass.view(1, 1)
+        tile = tiles.cast_tile(scheme, by_rows is not None, columnwise, bool(function.name))
+        down, across = tile_grid(rows, columns, tile)
+        outputs = *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3]
+        padded = scheme.width(rows), scheme.width(columns)
+        launch(
+            cast_kernel,
+            down * across,
+            (inputs, *outputs, maxima, prior_amax, seed),
+            (inputs.x.stride(0), rows, columns, *padded, down, across),
+            (function, spec_of(scheme), tile.band, tile.rows, tile.columns),
+            tile,
+        )
+    if maxima is None or (prior_amax is None and not measure):
+        return results, None
+    return results, maxima.view(1, 1) if outer == PER_TENSOR else maxima[:columns]
 
 
-def cast_tiles(
-    x: Tensor,
-    scheme: Scheme,
-    by_rows: Packed | None,
-    by_columns: Packed | None,
-    first_pass: Tensor | None,
-    prior_amax: Tensor | None,
-    seed: Tensor | None,
-) -> None:
-    rows, columns = x.shape
-    tile = tiles.cast_tile(scheme, by_rows is not None, by_columns is not None)
-    # The grid covers the padding too, of codes and of swizzled scales: 128 bounds them all.
-    down = ceil_div(round_up(rows, 128), tile.rows)
-    across = ceil_div(round_up(columns, 128), tile.columns)
-    launch(
-        cast_kernel,
-        down * across,
-        (x, *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3], first_pass, prior_amax, seed),
-        (x.stride(0), rows, columns, scheme.width(rows), scheme.width(columns), down, across),
-        (spec_of(scheme), tile.band, tile.rows, tile.columns),
-        tile,
-    )
+def tile_grid(rows: int, columns: int, tile: tiles.Tile) -> tuple[int, int]:
+    """Covers the padding too, of codes and of swizzled scales: 128 bounds them all."""
+    return ceil_div(round_up(rows, 128), tile.rows), ceil_div(round_up(columns, 128), tile.columns)

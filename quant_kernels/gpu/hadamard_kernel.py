@@ -5,8 +5,8 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import load_tile
 from mxtensor.quant_kernels.gpu.launch import launch
+from mxtensor.quant_kernels.gpu.sources import load_tile
 from mxtensor.quant_kernels.reference import HADAMARD_SIGNS, HADAMARD_SIZE
 from mxtensor.quant_kernels.scheme import ceil_div
 
@@ -24,7 +24,7 @@ def hadamard_kernel(
     across, member = tl.cdiv(columns, C), tl.arange(0, 16)
     row = tl.program_id(0) // across * 16 + member
     column = tl.program_id(0) % across * C + tl.arange(0, C)
-    tile = load_tile(x_ptr, stride, row, column, rows, columns).to(tl.float32)
+    tile = load_tile(x_ptr, stride, row, column, rows, columns)
     groups = tl.trans(tile * tl.where((SIGNS >> member) & 1 == 1, -0.25, 0.25)[:, None])
     for _ in tl.static_range(4):
         even, odd = tl.split(tl.reshape(groups, (C, 8, 2)))

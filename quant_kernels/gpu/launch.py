@@ -23,22 +23,34 @@ def launch(
     Triton works out a kernel's variant anew on each call. The key here holds all that it looks at:
     each pointer's type and alignment, and whether each size is 1, a multiple of 16 or 64-bit.
     """
-    device = tensors[0].get_device()
-    pointers = [None if t is None else t.data_ptr() for t in tensors]
-    key = (
-        id(kernel),
-        device,
-        tile,
-        constants,
-        *[(pointer or 0) % 16 == 0 for pointer in pointers],
-        *[None if t is None else t.dtype for t in tensors],
-        *[(size == 1, size % 16 == 0, size >= 2**31) for size in sizes],
-    )
+    key: list[Any] = [id(kernel), tile, constants]
+    pointers = _addresses(tensors, key)
+    key += [(size == 1, size % 16 == 0, size >= 2**31) for size in sizes]
+    first = tensors[0]
+    device = (first[0] if isinstance(first, tuple) else first).get_device()
+    variant = (device, *key)
     with torch.cuda._DeviceGuard(device):
-        compiled = _compiled.get(key)
+        compiled = _compiled.get(variant)
         if compiled is None:
             options = {"num_warps": tile.warps, "maxnreg": tile.registers}
-            _compiled[key] = kernel[(programs,)](*tensors, *sizes, *constants, **options)
+            _compiled[variant] = kernel[(programs,)](*tensors, *sizes, *constants, **options)
         else:
             stream = torch._C._cuda_getCurrentRawStream(device)
             compiled[programs, 1, 1](*pointers, *sizes, *constants, stream=stream)
+
+
+def _addresses(tensors: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:
+    """Tensors may be None or come in tuples. Adds their types and alignments to `key`."""
+    addresses: list[Any] = []
+    for tensor in tensors:
+        if tensor is None:
+            key.append(None)
+            addresses.append(None)
+        elif isinstance(tensor, tuple):
+            key.append(len(tensor))
+            addresses.append(_addresses(tensor, key))
+        else:
+            address = tensor.data_ptr()
+            key += tensor.dtype, address % 16 == 0
+            addresses.append(address)
+    return tuple(addresses)

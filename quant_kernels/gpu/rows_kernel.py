@@ -8,18 +8,20 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import load_tile, raise_maxima
+from mxtensor.quant_kernels.gpu.amax_kernel import raise_maxima
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
 from mxtensor.quant_kernels.gpu.scales import largest, nan_max
+from mxtensor.quant_kernels.gpu.sources import Inputs, read_tile
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div
+from mxtensor.quant_kernels.sources import Function
 
 
 @triton.jit(do_not_specialize=["rows"])
 def rows_kernel(
-    x_ptr: tl.tensor,
+    inputs: tl.tuple,
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
     column_maxima_ptr: tl.tensor,
@@ -28,6 +30,7 @@ def rows_kernel(
     rows: tl.tensor,
     columns: tl.tensor,
     width: tl.tensor,
+    F: tl.constexpr,
     S: tl.constexpr,
     STAGES: tl.constexpr,
     R: tl.constexpr,
@@ -38,7 +41,7 @@ def rows_kernel(
     for step in tl.range(tl.program_id(0), count, tl.num_programs(0), num_stages=STAGES):
         # Backwards, for the L2 cache, as in `amax_kernel`.
         top = (count - 1 - step) * R
-        tile = load_tile(x_ptr, stride, top + tl.arange(0, R), column, rows, columns).to(tl.float32)
+        tile = read_tile(inputs, stride, top + tl.arange(0, R), column, rows, columns, F)
         amax, left = largest(tl.abs(tile), 1)[:, None], tl.zeros((), tl.int32)
         quantize_tile(
             tile, top, left, rows, columns, width, amax, codes_ptr, scales_ptr, None, seed_ptr, S
@@ -50,19 +53,25 @@ def rows_kernel(
 
 
 def cast_rows(
-    x: Tensor, scheme: Scheme, out: Packed, column_maxima: Tensor | None, seed: Tensor | None
+    inputs: Inputs,
+    function: Function,
+    scheme: Scheme,
+    out: Packed,
+    column_maxima: Tensor | None,
+    seed: Tensor | None,
 ) -> None:
-    rows, columns = x.shape
+    x, (rows, columns) = inputs.x, inputs.x.shape
     tile = tiles.whole_rows(out.width, column_maxima is not None)
     programs = ceil_div(rows, tile.rows)
     if column_maxima is not None:
         # Few programs that each take many rows, since each ends with an atomic per column.
+        tile = tiles.pipelined(tile, (x,) if inputs.other is None else (x, inputs.other))
         programs = min(programs, tiles.resident_programs(x.device, tile))
     launch(
         rows_kernel,
         programs,
-        (x, out.codes, out.scales, column_maxima, seed),
+        (inputs, out.codes, out.scales, column_maxima, seed),
         (x.stride(0), rows, columns, out.width),
-        (spec_of(scheme), tile.stages, tile.rows, tile.columns),
+        (function, spec_of(scheme), tile.stages, tile.rows, tile.columns),
         tile,
     )

@@ -1,15 +1,18 @@
 """Tile shapes. Measured tables rather than autotuning, so that a new shape never stalls a step."""
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from mxtensor.quant_kernels.scheme import Scheme
 
 _LONGEST_WHOLE_ROW = 16384
 _SHORTEST_PERSISTENT_ROW = 3072
 _LARGEST_SMALL_SIDE = 512
+_SCRATCH_BYTES = 18 * 1024
 
 
 class Tile(NamedTuple):
@@ -23,11 +26,10 @@ class Tile(NamedTuple):
     """A cap per thread that lets more programs run at once."""
 
 
-LINE_AMAX = Tile(64, 128, 2)
-TENSOR_AMAX = Tile(128, 128, 4)
 DECODE = Tile(8, 512, 4)
 TRANSPOSING_DECODE = Tile(64, 128, 4)
 HADAMARD = Tile(16, 256, 4)
+EVALUATE = Tile(8, 256, 4)
 
 # By the directions written (rowwise, columnwise), then by what one scale covers: a row or more,
 # a short block, or 128 elements.
@@ -47,10 +49,26 @@ _CAST = {
 _FP4_ROWWISE = Tile(16, 256, 2)
 _MXFP8_BOTH = Tile(32, 128, 1, registers=168)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
+_LINE_AMAX, _TENSOR_AMAX = Tile(64, 128, 2), Tile(128, 128, 4)
+_ACTIVATION_BACKWARD = {"two passes": Tile(64, 64, 4), "one pass": Tile(32, 64, 2, 8)}
+_LONG_BLOCKS_BACKWARD = Tile(128, 128, 16)
+
+
+def _spread(tile: Tile) -> Tile:
+    """A tile that computes its values needs more registers for each, so a thread takes 32."""
+    warps = max(tile.warps, tile.rows * tile.columns // 1024)
+    return tile._replace(warps=warps, registers=None)
+
+
+def amax_tile(by_line: bool, computed: bool) -> Tile:
+    tile = _LINE_AMAX if by_line else _TENSOR_AMAX
+    return _spread(_LINE_AMAX) if computed else tile
 
 
 @functools.cache
-def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool) -> Tile:
+def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool, computed: bool = False) -> Tile:
+    if computed:
+        return _spread(cast_tile(scheme, rowwise, columnwise))
     height, side = scheme.block
     if height > 1:
         return _SQUARES[height]
@@ -60,6 +78,17 @@ def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool) -> Tile:
     if rowwise and columnwise and plain_mxfp8 and not scheme.stochastic:
         return _MXFP8_BOTH
     return _CAST[rowwise, columnwise]["long" if side > 32 else "short" if side else "outer"]
+
+
+def activation_backward(schemes: Sequence[Scheme], direct: bool) -> Tile:
+    if any(scheme.block[1] > 32 for scheme in schemes):
+        return _LONG_BLOCKS_BACKWARD
+    return _ACTIVATION_BACKWARD["one pass" if direct else "two passes"]
+
+
+def rotary(half: int) -> Tile:
+    columns = _power_of_two(half)
+    return Tile(max(1024 // columns, 1), columns, 4)
 
 
 def is_small(rows: int, columns: int) -> bool:
@@ -75,15 +104,47 @@ def holds_whole_rows(scheme: Scheme, length: int, columnwise: bool) -> bool:
 
 @functools.cache
 def whole_rows(width: int, persistent: bool) -> Tile:
-    columns = max(1 << (width - 1).bit_length(), 256)
+    columns = max(_power_of_two(width), 256)
     if persistent:
-        rows = max(8192 // columns, 1)
-        return Tile(rows, columns, rows * columns // 1024, stages=3)
+        return norm_rows(columns)
     return Tile(max(4096 // columns, 1), columns, max(columns // 2048, 4))
 
 
 @functools.cache
+def norm_rows(width: int) -> Tile:
+    columns = max(_power_of_two(width), 128)
+    rows = max(8192 // columns, 1)
+    return Tile(rows, columns, rows * columns // 1024, stages=3)
+
+
+@functools.cache
+def norm_backward_rows(width: int) -> Tile:
+    columns = _power_of_two(width)
+    rows = max(4096 // columns, 1)
+    return Tile(rows, columns, min(rows * columns // 512, 16), stages=3)
+
+
+def pipelined(tile: Tile, streams: Sequence[Tensor]) -> Tile:
+    """No deeper than shared memory allows: each stage after the first holds a tile per stream."""
+    stage = tile.rows * tile.columns * sum(stream.element_size() for stream in streams)
+    room = _processors(streams[0].device)[1] // _programs_per_processor(tile) - _SCRATCH_BYTES
+    return tile if (tile.stages - 1) * stage <= room else tile._replace(stages=1 + room // stage)
+
+
 def resident_programs(device: torch.device, tile: Tile) -> int:
-    """How many programs the device runs at once, at up to 128 registers a thread."""
-    processors = torch.cuda.get_device_properties(device).multi_processor_count
-    return processors * max(16 // tile.warps, 1)
+    return _processors(device)[0] * _programs_per_processor(tile)
+
+
+def _programs_per_processor(tile: Tile) -> int:
+    return max(2048 // (tile.registers or 128) // tile.warps, 1)
+
+
+@functools.cache
+def _processors(device: torch.device) -> tuple[int, int]:
+    """How many there are, and the bytes of shared memory on each."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_multiprocessor
+
+
+def _power_of_two(n: int) -> int:
+    return 1 << (n - 1).bit_length()

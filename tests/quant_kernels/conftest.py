@@ -7,4 +7,4 @@ def without_a_card(monkeypatch):
     from mxtensor.quant_kernels.gpu import launch, tiles
 
     monkeypatch.setattr(launch, "_compiled", {})
-    monkeypatch.setattr(tiles, "resident_programs", lambda device, tile: 3)
+    monkeypatch.setattr(tiles, "_processors", lambda device: (2, 228 * 1024))

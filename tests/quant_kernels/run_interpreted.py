@@ -5,6 +5,7 @@ fused multiply-add are replaced by what the hardware does, so the bytes are prov
 """
 
 import os
+import sys
 
 os.environ["TRITON_INTERPRET"] = "1"
 
@@ -15,6 +16,7 @@ from triton.runtime import interpreter
 
 from mxtensor.quant_kernels import gpu, reference
 from tests.helpers import assert_same, varied
+from tests.quant_kernels import fused_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -40,17 +42,18 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
-def main():
+def patch_interpreter():
     interpreter._patch_lang_tensor = patch_tensor
     builder = interpreter.InterpreterBuilder
     builder.create_fp_to_fp = convert
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     interpreter.ReduceOps.generic_reduce = reduce_with_numpy
-    gpu.tiles.resident_programs = lambda device, tile: 3
+    gpu.tiles._processors = lambda device: (2, 228 * 1024)
     np.seterr(all="ignore")
-    torch.manual_seed(0)
 
+
+def casts():
     x = varied(135, 170, spread=4)
     x[5], x[:, 7], x[9] = 0, 0, x[9] * 2**-125
     overflowed = x.clone()
@@ -64,8 +67,16 @@ def main():
     for prior in (0.0, 3.0):
         check_cast(gpu, x, SCHEMES["float8_e4m3,0x0,exact,32"], "both", torch.full((1, 1), prior))
     assert_same(gpu.hadamard(x), reference.hadamard(x))
-    print(f"{len(SCHEMES)} schemes match")
+
+
+def fused():
+    for name in fused_cases.CASES:
+        print(name)
+        fused_cases.check(name, gpu, "cpu", torch.float32)
 
 
 if __name__ == "__main__":
-    main()
+    patch_interpreter()
+    torch.manual_seed(0)
+    {"casts": casts, "fused": fused}[sys.argv[1]]()
+    print("all match")

@@ -5,6 +5,7 @@ import types
 import pytest
 import torch
 
+from tests.quant_kernels import fused_cases
 from tests.quant_kernels.kernel_cases import SCHEMES, routes
 
 triton = pytest.importorskip("triton")
@@ -44,6 +45,14 @@ def test_cast_and_decode_compile(compiled, key):
         (packed, _), _ = gpu.cast(x, scheme, True, True, torch.zeros(1, dtype=torch.int64))
     gpu.decode(packed, torch.bfloat16)
     assert {kernel.name for kernel in compiled} >= {"cast_kernel", "decode_kernel"}
+
+
+@pytest.mark.parametrize("name", fused_cases.CASES)
+def test_fused_kernels_compile(compiled, name):
+    from mxtensor.quant_kernels import gpu
+
+    fused_cases.check(name, gpu, "cpu", torch.bfloat16, compare=False)
+    assert compiled
 
 
 def test_the_other_variants_compile(compiled):

@@ -6,6 +6,7 @@ import torch
 import mxtensor as mx
 from mxtensor.quant_kernels import operators, reference
 from tests.helpers import assert_same, assert_same_bytes, every_bf16, varied
+from tests.quant_kernels import fused_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 pytestmark = pytest.mark.gpu
@@ -54,6 +55,24 @@ def test_any_strides(gpu, scheme, view):
     }[view]
     check_cast(gpu, x, scheme, "both")
     check_cast(gpu, x, scheme, "rowwise")
+
+
+@pytest.mark.parametrize("name", fused_cases.CASES)
+def test_fused_kernels(gpu, name):
+    fused_cases.check(name, gpu, "cuda", torch.bfloat16)
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments", "dtype"),
+    [
+        ("norm", ("layer_norm", FOLDED.key, (600, 16384), True), torch.float32),
+        ("norm", ("rms_norm", MXFP8.key, (1200, 3584), True), torch.float16),
+        ("activation", ("silu", FOLDED.key, (600, 14336), "joined"), torch.bfloat16),
+        ("activation", ("gelu", FOLDED.key, (300, 16384), "two"), torch.float32),
+    ],
+)
+def test_fused_kernels_on_long_rows(gpu, method, arguments, dtype):
+    getattr(fused_cases.Checker(gpu, "cuda", dtype), method)(*arguments)
 
 
 @pytest.mark.parametrize("prior", [0.0, 3.0])

@@ -14,10 +14,11 @@ pytest.importorskip("triton")
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the GPU tests run the real kernels")
-def test_the_interpreter_gives_the_reference_bytes():
-    command = [sys.executable, "-m", "tests.quant_kernels.run_interpreted"]
+@pytest.mark.parametrize("kernels", ["casts", "fused"])
+def test_the_interpreter_gives_the_reference_bytes(kernels):
+    command = [sys.executable, "-m", "tests.quant_kernels.run_interpreted", kernels]
     result = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert f"{len(SCHEMES)} schemes match" in result.stdout, result.stderr[-3000:]
+    assert "all match" in result.stdout, result.stdout[-100:] + result.stderr[-3000:]
 
 
 def test_every_launch_is_on_the_tensors_own_device(monkeypatch, without_a_card):
