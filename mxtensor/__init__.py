@@ -2,6 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
+from mxtensor import ops
 from mxtensor import storage as _storage  # noqa: F401 (lets `weights_only=True` load our tensors)
 from mxtensor.casts import to_float8, to_mx
 from mxtensor.classes import Float8Tensor, MXTensor
@@ -12,6 +13,7 @@ from mxtensor.quant_kernels.trace import trace
 from mxtensor.training.convert import convert_from_mx, convert_to_mx
 from mxtensor.training.explain import explain
 from mxtensor.training.recipes import Cast, Recipe
+from mxtensor.training.reuse import reuse_weight_casts
 from mxtensor.training.state import load_scaling_state, scaling_state
 
 if TYPE_CHECKING:
@@ -28,6 +30,8 @@ __all__ = [
     "explain",
     "from_torchao",
     "load_scaling_state",
+    "ops",
+    "reuse_weight_casts",
     "scaling_state",
     "to_float8",
     "to_mx",

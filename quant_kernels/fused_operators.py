@@ -30,7 +30,7 @@ WIDEST_NORM = 16384
 class Gradient(NamedTuple):
     """A gradient as its values, its casts or both, and perhaps its column sums."""
 
-    values: Tensor | None
+    values: Any
     casts: Casts
     sums: Tensor | None = None
 

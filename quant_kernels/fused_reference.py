@@ -79,7 +79,7 @@ def activation_backward(
     casts: GradientCasts | None,
     output: OutputCast | None,
 ) -> list[Tensor]:
-    """For each input, its gradient or that one's casts, and its column sums; then the output's cast.
+    """Each input's gradient, as values or casts, and its column sums; then the output's cast.
 
     `joined` puts the gradients of a gated activation's two inputs side by side in one matrix.
     """

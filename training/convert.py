@@ -1,19 +1,21 @@
 """`convert_to_mx` and `convert_from_mx`."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 from torch import nn
 
-from mxtensor.training import layers
+from mxtensor.training import layers, swap
 from mxtensor.training.choice import Choice, FilterFn, choose_layers, first_match
+from mxtensor.training.fuser import decoder
 from mxtensor.training.recipes import Recipe, as_recipe
 from mxtensor.training.state import state_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
 LEFT_BECAUSE = "_mx_left_because"
+ASKED_TO_FUSE = "_mx_asked_to_fuse"
 _USED_NESTED_TENSORS = "_mx_used_nested_tensors"
 
 
@@ -22,6 +24,9 @@ def convert_to_mx(
     recipe: str | Recipe | Mapping[str, str | Recipe] = "mxfp8",
     filter_fn: FilterFn | None = None,
     skip: str | Iterable[str] = (),
+    *,
+    fuse: bool = False,
+    low_memory: bool = False,
 ) -> Model:
     """Make the model's linear layers run quantized GEMMs, in place, and return it.
 
@@ -29,6 +34,10 @@ def convert_to_mx(
     `Recipe`, or a dict of those by name glob, where the first match wins. `filter_fn(module,
     name)` replaces the default choice of layers, and the globs in `skip` remove from either.
     Converting again changes the recipe of the layers chosen and leaves the others as they are.
+
+    `fuse` fuses the norms and activations of transformers' Llama-style decoder layers into their
+    casts. `low_memory` then holds the activation's inputs in MXFP8, which adds that format's error
+    to the gradients. Both apply to the whole model, as the latest call gives them.
     """
     check_model(model)
     recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
@@ -38,9 +47,13 @@ def convert_to_mx(
             raise TypeError(f"layers are named by glob strings, got {pattern!r}")
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, name), got {filter_fn!r}")
+    if low_memory and not fuse:
+        raise ValueError("low_memory is a mode of the fused layers; pass fuse=True with it")
     by_glob = {pattern: as_recipe(value) for pattern, value in recipes.items()}
     # All that can fail or warn comes before the first change.
     choices = list(choose_layers(model, by_glob, filter_fn, skip))
+    if not fuse:
+        _check_revertible(model, decoder.is_fused)
     _warn_about(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
 
     for choice in choices:
@@ -48,22 +61,26 @@ def convert_to_mx(
             layers.convert_layer(choice.module, choice.outcome)
         else:
             vars(choice.module)[LEFT_BECAUSE] = choice.outcome
-    for module in model.modules():
+    for name, module in model.named_modules():
         _make_parent_call_its_layers(module)
+        vars(module).pop(ASKED_TO_FUSE, None)
+        if not fuse:
+            decoder.unfuse(module)
+        elif first_match([name], skip) is None:
+            if state_of(module) and swap.is_swapped(module):
+                vars(module)[ASKED_TO_FUSE] = True
+            decoder.fuse(module, low_memory)
     return model
 
 
 def convert_from_mx(model: Model) -> Model:
     """Undo `convert_to_mx`, in place, and return the model."""
     check_model(model)
-    for name, module in model.named_modules():
-        if layers.is_rewrapped(module):
-            raise ValueError(
-                f"layer {name!r} became a {type(module).__name__} after it was converted; "
-                "undo that first, or load its state dict into a plain model"
-            )
+    _check_revertible(model, swap.is_swapped)
     for module in model.modules():
+        decoder.unfuse(module)
         layers.revert_layer(module)
+        vars(module).pop(ASKED_TO_FUSE, None)
         vars(module).pop(LEFT_BECAUSE, None)
         if vars(module).pop(_USED_NESTED_TENSORS, False):
             vars(module)["use_nested_tensor"] = True
@@ -76,6 +93,15 @@ def convert_from_mx(model: Model) -> Model:
 def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"expected an nn.Module, got {type(model).__name__}")
+
+
+def _check_revertible(model: nn.Module, to_revert: Callable[[nn.Module], bool]) -> None:
+    for name, module in model.named_modules():
+        if to_revert(module) and swap.is_rewrapped(module):
+            raise ValueError(
+                f"layer {name!r} became a {type(module).__name__} after it was converted; "
+                "undo that first, or load its state dict into a plain model"
+            )
 
 
 def stay_off_fast_path(module: nn.Module, args: object) -> None:

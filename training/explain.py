@@ -1,6 +1,6 @@
 """`explain`: for each layer, what will run and why."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import nn
 from torch.nn.utils.parametrize import ParametrizationList
@@ -8,11 +8,13 @@ from torch.nn.utils.parametrize import ParametrizationList
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
 from mxtensor.training import layers
-from mxtensor.training.convert import LEFT_BECAUSE, check_model
+from mxtensor.training.convert import ASKED_TO_FUSE, LEFT_BECAUSE, check_model
+from mxtensor.training.fuser import decoder
 from mxtensor.training.recipes import GEMMS, name_of
 from mxtensor.training.state import LayerState, state_of
 
 _FOLDED = "folded: block scales move into the elements, and the GEMMs run as row-scaled FP8"
+_UNKNOWN_PARENT = f"it is in no stock decoder layer of {', '.join(decoder.FAMILIES)}"
 _NOT_CALLED = (
     "not called so far, unlike other layers: a parent that reads its weight instead of calling it "
     "runs in high precision"
@@ -21,13 +23,17 @@ _NOT_CALLED = (
 
 @dataclass(frozen=True, kw_only=True)
 class LayerReport:
-    """`backends` maps each GEMM to its backend. `recipe` is None for a layer that was left."""
+    """`backends` maps each GEMM to its backend. `recipe` is None for a layer that was left.
+
+    `fused` is None unless `convert_to_mx` was asked to fuse the layer.
+    """
 
     name: str
     recipe: str | None
     folded: bool
     backends: dict[str, str]
     reason: str
+    fused: bool | None = None
 
     @property
     def converted(self) -> bool:
@@ -42,12 +48,14 @@ class Explanation:
 
     def __str__(self) -> str:
         notes: dict[str, int] = {}
-        rows = [["layer", "recipe", *GEMMS, "why"]]
+        shows_fusion = any(layer.fused is not None for layer in self.layers)
+        rows = [["layer", "recipe", *GEMMS, *["fused"] * shows_fusion, "why"]]
         for layer in self.layers:
             why = layer.reason
             if layer.converted and why:
                 why = f"[{notes.setdefault(why, len(notes) + 1)}]"
             backends = [layer.backends.get(gemm, "-") for gemm in GEMMS]
+            backends += [{True: "yes", False: "no", None: "-"}[layer.fused]] * shows_fusion
             rows.append([layer.name or "(model)", layer.recipe or "not converted", *backends, why])
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
@@ -63,15 +71,25 @@ def explain(model: nn.Module) -> Explanation:
     check_model(model)
     reports = []
     any_ran = any(state and state.has_run for state in map(state_of, model.modules()))
+    obstacles = decoder.obstacles(model)
     for name, module in model.named_modules():
         state = state_of(module)
         if state is not None:
-            reports.append(_converted(name, module, state, any_ran))
+            report = _converted(name, module, state, any_ran)
+            if ASKED_TO_FUSE in vars(module):
+                report = _with_fusion(report, obstacles.get(module, _UNKNOWN_PARENT))
+            reports.append(report)
         elif reason := _left_because(module):
             reports.append(
                 LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
             )
     return Explanation(tuple(reports))
+
+
+def _with_fusion(report: LayerReport, obstacle: str | None) -> LayerReport:
+    if obstacle is None:
+        return replace(report, fused=True)
+    return replace(report, fused=False, reason=f"layer by layer: {obstacle}; {report.reason}")
 
 
 def _left_because(module: nn.Module) -> str | None:

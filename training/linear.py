@@ -1,4 +1,4 @@
-"""The quantized linear function and its backward.
+"""A layer's three quantized GEMMs, and the autograd function of a layer on its own.
 
     forward   y  = x   @ w.T     x by rows,    w by rows
     dgrad     dx = g   @ w       g by rows,    w by columns
@@ -15,9 +15,12 @@ from torch import Tensor
 
 from mxtensor.dispatch.matmul import matmul
 from mxtensor.dispatch.operands import Operand
-from mxtensor.quant_kernels import operators
+from mxtensor.quant_kernels import fused_operators, operators
+from mxtensor.quant_kernels.operators import Casts
 from mxtensor.quant_kernels.packed import Packed
-from mxtensor.training import delayed
+from mxtensor.quant_kernels.scheme import Scheme
+from mxtensor.quant_kernels.sources import Source
+from mxtensor.training import delayed, reuse
 from mxtensor.training.plan import Plan
 
 INPUT, WEIGHT, GRAD = range(3)
@@ -31,6 +34,118 @@ class Call(NamedTuple):
     backend: str
     needs_dgrad: bool
     needs_wgrad: bool
+    recomputes_input: bool
+
+
+class Gemms(NamedTuple):
+    """The casts and GEMMs of one call. An operand is its cast, or the tensor if it has none."""
+
+    call: Call
+    seeds: Tensor | None
+    priors: Tensor | None
+
+    @property
+    def quantizes_dgrad(self) -> bool:
+        return self.call.plan.dgrad and self.call.needs_dgrad
+
+    @property
+    def quantizes_wgrad(self) -> bool:
+        return self.call.plan.wgrad and self.call.needs_wgrad
+
+    def scheme(self, operand: int) -> Scheme:
+        plan = self.call.plan
+        return (plan.input, plan.weight, plan.grad)[operand]
+
+    def seed(self, operand: int) -> Tensor | None:
+        # An unused seed would stop a compiler from merging the casts of an input that layers
+        # share. The weight takes one anyway, which keeps the draw from being moved to backward.
+        if self.seeds is None or not (operand == WEIGHT or self.scheme(operand).stochastic):
+            return None
+        return self.seeds[operand]
+
+    def is_simple(self, operand: int) -> bool:
+        """Whether the operand's columnwise cast follows from its values and scheme alone."""
+        return self.priors is None and (operand == WEIGHT or not self.call.plan.hadamard)
+
+    def measures(self, operand: int) -> bool:
+        """Whether the backward's columnwise cast could use maxima that the forward finds."""
+        follows = self.quantizes_dgrad if operand == WEIGHT else self.quantizes_wgrad
+        return follows and self.is_simple(operand) and self.scheme(operand).outer_block is not None
+
+    def cast(
+        self,
+        matrix: Tensor | Source,
+        operand: int,
+        rowwise: bool,
+        columnwise: bool,
+        maxima: Tensor | None = None,
+        measure: bool = False,
+    ) -> Casts:
+        scheme, seed = self.scheme(operand), self.seed(operand)
+        if self.priors is not None:
+            return operators.cast(matrix, scheme, rowwise, columnwise, seed, self.priors[operand])
+        if columnwise and not self.is_simple(operand):
+            values = fused_operators.evaluate(matrix) if isinstance(matrix, Source) else matrix
+            return Casts(
+                operators.cast(values, scheme, rowwise, False, seed).by_rows,
+                operators.cast(operators.hadamard(values), scheme, False, True, seed).by_columns,
+                None,
+            )
+        cast = reuse.cast if operand == WEIGHT else operators.cast
+        return cast(matrix, scheme, rowwise, columnwise, seed, None, maxima, measure)
+
+    def forward(
+        self, x: Packed | Tensor, weight: Tensor, bias: Tensor | None, measure: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        """The output, and the weight's maxima."""
+        call = self.call
+        casts = self.cast(weight, WEIGHT, call.plan.forward, False, measure=measure)
+        y = matmul(
+            self._operand(x),
+            self._operand(either(casts.by_rows, weight)),
+            call.dtype,
+            bias=None if bias is None else bias.detach(),
+            fast_accumulation=True,
+            backend=call.backend,
+            role="forward",
+        )
+        return y, casts.maxima
+
+    def dgrad(
+        self, grad: Packed | Tensor, weight: Tensor, dtype: torch.dtype, maxima: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The input's gradient, and the weight's maxima: those given, or else any found here."""
+        casts = self.cast(weight, WEIGHT, False, self.call.plan.dgrad, maxima)
+        a, b = self._operand(grad), self._operand(either(casts.by_columns, weight), transposed=True)
+        x_grad = matmul(a, b, dtype, backend=self.call.backend, role="dgrad")
+        return x_grad, casts.maxima if maxima is None else maxima
+
+    def wgrad(self, grad: Packed | Tensor, x: Packed | Tensor, dtype: torch.dtype) -> Tensor:
+        a, b = self._operand(grad, transposed=True), self._operand(x, transposed=True)
+        return matmul(a, b, dtype, backend=self.call.backend, role="wgrad")
+
+    def _operand(self, matrix: Packed | Tensor, transposed: bool = False) -> Operand:
+        """A cast is already laid out along K."""
+        if isinstance(matrix, Tensor):
+            return Operand(matrix.to(self.call.dtype), transposed)
+        return Operand(matrix)
+
+
+def either(packed: Packed | None, plain: Any) -> Any:
+    return plain if packed is None else packed
+
+
+def start_gemms(call: Call, priors: Tensor | None, device: torch.device) -> Gemms:
+    # Drawn here for the backward too, where checkpointing would not repeat the draw.
+    return Gemms(call, operators.draw_seeds(3, device) if call.plan.stochastic else None, priors)
+
+
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "a converted layer has no second derivative, so create_graph=True would be wrong; "
+            "leave the layer out with convert_to_mx(skip=...)"
+        )
 
 
 class QuantizedLinear(torch.autograd.Function):
@@ -44,88 +159,40 @@ class QuantizedLinear(torch.autograd.Function):
         priors: Tensor | None,
         call: Call,
     ) -> Tensor:
-        plan = call.plan
-        # Drawn here for the backward too, where checkpointing would not repeat the draw.
-        seeds = operators.draw_seeds(3, x.device) if plan.stochastic else None
-        by_columns = plan.wgrad and call.needs_wgrad
-        x_rows, x_columns, x_amax = _cast(x, INPUT, plan.forward, by_columns, plan, seeds, priors)
-        w_rows, _, w_amax = _cast(weight, WEIGHT, plan.forward, False, plan, seeds, priors)
+        gemms = start_gemms(call, priors, x.device)
+        by_columns = gemms.quantizes_wgrad and not call.recomputes_input
+        x_rows, x_columns, x_amax = gemms.cast(x, INPUT, call.plan.forward, by_columns)
+        y, w_amax = gemms.forward(either(x_rows, x), weight, bias)
 
         held: tuple[Tensor | None, ...] = (None, None, None)
         if call.needs_wgrad:
             held = (x, None, None) if x_columns is None else x_columns[:3]
         ctx.save_for_backward(
-            weight if call.needs_dgrad else None, seeds, priors, x_amax, w_amax, *held
+            weight if call.needs_dgrad else None, gemms.seeds, priors, x_amax, w_amax, *held
         )
         ctx.call, ctx.history, ctx.dtypes = call, history, (x.dtype, weight.dtype)
-        return matmul(
-            _operand(x_rows, x, call),
-            _operand(w_rows, weight, call),
-            call.dtype,
-            bias=None if bias is None else bias.detach(),
-            fast_accumulation=True,
-            backend=call.backend,
-            role="forward",
-        )
+        return y
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise RuntimeError(
-                "a converted layer has no second derivative, so create_graph=True would be wrong; "
-                "leave the layer out with convert_to_mx(skip=...)"
-            )
-        (grad,), call, plan = grads, ctx.call, ctx.call.plan
+        refuse_second_derivative()
         weight, seeds, priors, x_amax, w_amax, *held = ctx.saved_tensors
-        by_rows, by_columns = plan.dgrad and call.needs_dgrad, plan.wgrad and call.needs_wgrad
-        g_rows, g_columns, g_amax = _cast(grad, GRAD, by_rows, by_columns, plan, seeds, priors)
+        (grad,), call, gemms = grads, ctx.call, Gemms(ctx.call, seeds, priors)
+        g_rows, g_columns, g_amax = gemms.cast(
+            grad, GRAD, gemms.quantizes_dgrad, gemms.quantizes_wgrad
+        )
 
         x_grad = weight_grad = None
         if call.needs_dgrad:
-            _, w_columns, seen = _cast(weight, WEIGHT, False, plan.dgrad, plan, seeds, priors)
-            w_amax = seen if w_amax is None else w_amax
-            a, b = _operand(g_rows, grad, call), _operand(w_columns, weight, call, transposed=True)
-            x_grad = matmul(a, b, ctx.dtypes[0], backend=call.backend, role="dgrad")
+            x_grad, w_amax = gemms.dgrad(either(g_rows, grad), weight, ctx.dtypes[0], w_amax)
         if call.needs_wgrad:
-            x_columns = None
-            if g_columns is not None:
-                x_columns = Packed(held[0], held[1], held[2], plan.input.stored, g_columns.length)
-            a = _operand(g_columns, grad, call, transposed=True)
-            b = _operand(x_columns, held[0], call, transposed=True)
-            weight_grad = matmul(a, b, ctx.dtypes[1], backend=call.backend, role="wgrad")
+            x = held[0]
+            if g_columns is not None and call.recomputes_input:
+                _, x, x_amax = gemms.cast(x, INPUT, False, True)
+            elif g_columns is not None:
+                x = Packed(held[0], held[1], held[2], call.plan.input.stored, g_columns.length)
+            weight_grad = gemms.wgrad(either(g_columns, grad), x, ctx.dtypes[1])
         if ctx.history is not None:
             delayed.commit(ctx.history, [x_amax, w_amax, g_amax])
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
         return x_grad, weight_grad, bias_grad, None, None, None
-
-
-def _cast(
-    tensor: Tensor,
-    operand: int,
-    rowwise: bool,
-    columnwise: bool,
-    plan: Plan,
-    seeds: Tensor | None,
-    priors: Tensor | None,
-) -> tuple[Packed | None, Packed | None, Tensor | None]:
-    scheme = (plan.input, plan.weight, plan.grad)[operand]
-    # An unused seed would stop a compiler from merging the casts of an input that layers share.
-    # The weight takes one anyway, which keeps the draw from being moved to backward.
-    seed = _pick(seeds, operand) if scheme.stochastic or operand == WEIGHT else None
-    if plan.hadamard and operand != WEIGHT and columnwise:
-        by_rows = operators.cast(tensor, scheme, rowwise, False, seed)[0]
-        return (
-            by_rows,
-            operators.cast(operators.hadamard(tensor), scheme, False, True, seed)[1],
-            None,
-        )
-    return operators.cast(tensor, scheme, rowwise, columnwise, seed, _pick(priors, operand))
-
-
-def _pick(per_operand: Tensor | None, operand: int) -> Tensor | None:
-    return None if per_operand is None else per_operand[operand]
-
-
-def _operand(packed: Packed | None, plain: Tensor, call: Call, transposed: bool = False) -> Operand:
-    """The cast if there is one, which is already laid out along K; otherwise the tensor itself."""
-    return Operand(plain.to(call.dtype), transposed) if packed is None else Operand(packed)

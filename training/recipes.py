@@ -65,7 +65,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for operand in OPERANDS:
-            object.__setattr__(self, operand, _as_cast(operand, getattr(self, operand)))
+            object.__setattr__(self, operand, as_cast(operand, getattr(self, operand)))
         given = self.high_precision
         kept = (
             list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
@@ -118,7 +118,7 @@ def _check_keys(kind: type[Cast] | type[Recipe], values: Mapping[str, Any]) -> N
         )
 
 
-def _as_cast(operand: str, value: object) -> Cast:
+def as_cast(operand: str, value: object) -> Cast:
     if isinstance(value, Cast):
         return value
     if isinstance(value, Mapping):

@@ -32,16 +32,16 @@ class LayerState:
             for _ in range(projections if recipe.amax_history else 0)
         ]
         self.latest_priors: dict[int, Tensor] = {}
-        self.has_run = False
+        self.has_run = self.recomputes_input = False
 
     def __getstate__(self) -> dict[str, Any]:
-        recipe = self.recipe.to_dict()
-        return {"recipe": recipe, "projections": self.projections, "histories": self.histories}
+        names = "projections", "histories", "recomputes_input"
+        return {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         recipe = Recipe.from_dict(state["recipe"])
         LayerState.__init__(self, recipe, state["projections"], torch.device("meta"))
-        self.histories = state["histories"]
+        self.histories, self.recomputes_input = state["histories"], state["recomputes_input"]
 
     def plan_on(self, device: torch.device) -> Plan:
         return self.plans[1] if _gains_from_folding(device) else self.plans[0]
@@ -57,29 +57,45 @@ class LayerState:
         """`F.linear`, with its GEMMs quantized."""
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
-        dtype = _checked_output_dtype(x, weight)
+        check_input(x)
+        if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+            raise ValueError(
+                f"input of shape {tuple(x.shape)} must end in the layer's "
+                f"{weight.shape[1]} features"
+            )
         differentiable = torch.is_grad_enabled()
-        call = Call(
-            self.plan_on(x.device),
-            dtype,
-            selection.request.backend,
-            differentiable and x.requires_grad,
-            differentiable and weight.requires_grad,
-        )
-        if call.backend != selection.AUTO:
-            _check_forced_backend(call, x.device)
-        if not torch.compiler.is_compiling():
-            self.has_run = True
-        history = priors = None
-        if self.histories and training:
-            history, priors = self._delayed(projection, x.device)
+        needs = differentiable and x.requires_grad, differentiable and weight.requires_grad
+        call, history, priors = self.begin(x.dtype, x.device, weight, needs, training, projection)
         matrix = x.flatten(0, -2) if x.ndim > 1 else x[None]
         y: Tensor = QuantizedLinear.apply(
-            matrix, weight, bias if bias is None else bias.to(dtype), history, priors, call
+            matrix, weight, bias if bias is None else bias.to(call.dtype), history, priors, call
         )
         if is_exporting():
             y = without_backward(y, [x, weight])
         return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
+
+    def begin(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        weight: Tensor,
+        needs: tuple[bool, bool],
+        training: bool,
+        projection: int = 0,
+    ) -> tuple[Call, Tensor | None, Tensor | None]:
+        """The call for an input of this dtype and device, its history and its prior maxima.
+
+        `needs` says whether the input and the weight need gradients.
+        """
+        dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
+        call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input)
+        if backend != selection.AUTO:
+            _check_forced_backend(call, device)
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+        if self.histories and training:
+            return call, *self._delayed(projection, device)
+        return call, None, None
 
     def _delayed(self, projection: int, device: torch.device) -> tuple[Tensor, Tensor]:
         """The history, and the maxima that this forward takes its scales from."""
@@ -117,35 +133,33 @@ def _refusal(backend: str, a: str, b: str, device: torch.device, dtype: torch.dt
     return selection.BACKENDS[backend].refusal(device_facts(device), a_spec, b_spec, dtype)
 
 
-def _checked_output_dtype(x: Tensor, weight: Tensor) -> torch.dtype:
+def check_input(x: Tensor, taker: str = "a converted layer") -> None:
     if torch._C._are_functorch_transforms_active():
-        raise TypeError("a converted layer can't run under torch.func; use backward(), or skip it")
+        raise TypeError(f"{taker} can't run under torch.func; use backward(), or skip it")
     if x.is_nested:
         raise TypeError(
-            "a converted layer can't take a nested tensor; pad it, pass its values(), or set "
+            f"{taker} can't take a nested tensor; pad it, pass its values(), or set "
             "use_nested_tensor = False on the nn.TransformerEncoder that made it"
         )
-    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
-        raise ValueError(
-            f"input of shape {tuple(x.shape)} must end in the layer's {weight.shape[1]} features"
-        )
-    if x.device != weight.device:
-        raise ValueError(f"the input is on {x.device} but the weight is on {weight.device}")
     if x.dtype not in FLOAT_DTYPES:
-        raise TypeError(f"can't quantize {x.dtype} input; convert to one of {FLOAT_DTYPES}")
-    kind = x.device.type
-    autocast = kind != "meta" and torch.is_autocast_enabled(kind)
-    if autocast and torch.float64 not in (x.dtype, weight.dtype):
-        return torch.get_autocast_dtype(kind)
-    if x.dtype != weight.dtype:
+        raise TypeError(f"{taker} can't take {x.dtype} input; convert to one of {FLOAT_DTYPES}")
+
+
+def _output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> torch.dtype:
+    if device != weight.device:
+        raise ValueError(f"the input is on {device} but the weight is on {weight.device}")
+    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)
+    if autocast and torch.float64 not in (dtype, weight.dtype):
+        return torch.get_autocast_dtype(device.type)
+    if dtype != weight.dtype:
         raise TypeError(
-            f"the input is {x.dtype} but the weight is {weight.dtype}; convert one, or use autocast"
+            f"the input is {dtype} but the weight is {weight.dtype}; convert one, or use autocast"
         )
-    return x.dtype
+    return dtype
 
 
 def state_of(module: nn.Module) -> LayerState | None:
-    state: LayerState | None = vars(module).get("_mx_state")
+    state: LayerState | None = module.__dict__.get("_mx_state")
     return state
 
 

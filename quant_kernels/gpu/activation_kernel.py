@@ -213,7 +213,7 @@ def _target(
     if casts and direct:
         by_rows = Packed.empty(grad, casts.scheme, rows, width) if casts.rowwise else absent
         by_columns = Packed.empty(grad, casts.scheme, width, rows) if casts.columnwise else absent
-        return Target(None, None, sums, *by_rows[:2], *by_columns[:2], seed)
+        return Target._make((None, None, sums, *by_rows[:2], *by_columns[:2], seed))
     maxima = None
     if casts and casts.scheme.outer_block:
         count = 1 if casts.scheme.outer_block == PER_TENSOR else width + rows

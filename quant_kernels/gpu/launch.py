@@ -32,8 +32,14 @@ def launch(
     with torch.cuda._DeviceGuard(device):
         compiled = _compiled.get(variant)
         if compiled is None:
-            options = {"num_warps": tile.warps, "maxnreg": tile.registers}
-            _compiled[variant] = kernel[(programs,)](*tensors, *sizes, *constants, **options)
+            _compiled[variant] = kernel[(programs,)](
+                *tensors,
+                *sizes,
+                *constants,
+                num_warps=tile.warps,
+                maxnreg=tile.registers,
+                enable_fp_fusion=tile.contracts,
+            )
         else:
             stream = torch._C._cuda_getCurrentRawStream(device)
             compiled[programs, 1, 1](*pointers, *sizes, *constants, stream=stream)

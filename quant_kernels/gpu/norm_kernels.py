@@ -76,7 +76,10 @@ def norm_kernel(
         tl.store(statistics_ptr, mean, (row < rows)[:, None])
         tl.store(statistics_ptr + 1, inverse, (row < rows)[:, None])
 
-        y = tl.where(inside, scale_and_shift(x * inverse, weight, bias, inputs, F), 0.0)
+        normed = x * tl.where((row < rows)[:, None], inverse, 0.0)
+        y = scale_and_shift(normed, weight, bias, inputs, F)
+        if F.name == "layer_norm":
+            y = tl.where(inside, y, 0.0)
         if y_ptr is not None:
             store_tile(y_ptr, y, columns, row, column, rows, columns)
         if codes_ptr is not None:

@@ -124,10 +124,10 @@ def scale_and_shift(
     normed: tl.tensor, weight: tl.tensor, bias: tl.tensor, inputs: tl.tuple, F: tl.constexpr
 ) -> tl.tensor:
     if F.name == "rounded_rms_norm":
-        y = rounded_like(normed, inputs.x) * weight
+        narrow = normed.to(inputs.x.dtype.element_ty)
         if inputs.weight.dtype == inputs.x.dtype:
-            y = rounded_like(y, inputs.x)
-        return y
+            weight = weight.to(narrow.dtype)
+        return (narrow * weight).to(tl.float32)
     elif inputs.bias is None:
         return rounded_like(normed * weight, inputs.x)
     else:
@@ -162,8 +162,9 @@ def read_tile(
         normed, _ = standardize(x, inputs.statistics, row, rows, F)
         weight = load_line(inputs.weight, column, columns, 1.0)
         bias = load_line(inputs.bias, column, columns, 0.0)
-        y = scale_and_shift(normed, weight, bias, inputs, F)
-        x = tl.where((row < rows)[:, None] & (column < columns)[None, :], y, 0.0)
+        x = scale_and_shift(normed, weight, bias, inputs, F)
+        if F.name == "layer_norm":
+            x = tl.where((row < rows)[:, None] & (column < columns)[None, :], x, 0.0)
     elif F.name != "":
         value, _ = activate(x, F)
         x = rounded_like(value, inputs.x)

@@ -24,6 +24,8 @@ class Tile(NamedTuple):
     stages: int = 1
     registers: int | None = None
     """A cap per thread that lets more programs run at once."""
+    contracts: bool = True
+    """Whether the compiler may skip the rounding between a product and a sum."""
 
 
 DECODE = Tile(8, 512, 4)
@@ -88,7 +90,7 @@ def activation_backward(schemes: Sequence[Scheme], direct: bool) -> Tile:
 
 def rotary(half: int) -> Tile:
     columns = _power_of_two(half)
-    return Tile(max(1024 // columns, 1), columns, 4)
+    return Tile(max(1024 // columns, 1), columns, 4, contracts=False)
 
 
 def is_small(rows: int, columns: int) -> bool:

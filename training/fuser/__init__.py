@@ -1,0 +1,1 @@
+"""The op fuser. Its public names are in `mxtensor.ops`."""

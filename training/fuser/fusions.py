@@ -1,0 +1,226 @@
+"""The built-in fusions. Each pattern's kinds come in order, and a rule says which may be absent."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.quant_kernels import fused_operators
+from mxtensor.quant_kernels.fused_reference import GradientCasts, OutputCast
+from mxtensor.quant_kernels.sources import Source
+from mxtensor.training.fuser.activations import Activated, Activation
+from mxtensor.training.fuser.basic import (
+    AddExtraInput,
+    Bias,
+    MakeExtraOutput,
+    Quantize,
+    checked_addend,
+    quantized,
+)
+from mxtensor.training.fuser.linear import Projection, column_sums, held_layers, input_reader
+from mxtensor.training.fuser.norms import Norm
+from mxtensor.training.fuser.operation import Context, as_matrix, with_rows_of
+from mxtensor.training.fuser.rules import Fusion, register_backward_rule, register_forward_rule
+from mxtensor.training.linear import GRAD, INPUT
+
+_CONSUMER = (Projection, Bias)
+_NORM = (AddExtraInput, MakeExtraOutput, Norm)
+_MLP = (Projection, Bias, Activation, Projection)
+
+
+def _is(op: Any, kind: Any) -> bool:
+    """A subclass that computes something else must not be fused as its base."""
+    return (
+        isinstance(op, kind)
+        and type(op).op_forward is kind.op_forward
+        and type(op).op_backward is kind.op_backward
+    )
+
+
+def _match(ops: Sequence[Any], kinds: Sequence[type]) -> list[int | None]:
+    """Where each kind is among the first operations, or None where it is left out."""
+    places: list[int | None] = []
+    for kind in kinds:
+        index = _count(places)
+        places.append(index if index < len(ops) and _is(ops[index], kind) else None)
+    return places
+
+
+def _count(places: Sequence[int | None]) -> int:
+    return len([place for place in places if place is not None])
+
+
+def _pick(contexts: Sequence[Context], kinds: Sequence[type]) -> list[Any]:
+    places = _match([ctx.op for ctx in contexts], kinds)
+    return [None if place is None else contexts[place] for place in places]
+
+
+def _consumer_length(ops: Sequence[Any]) -> int:
+    """How many operations a cast can feed: a Quantize, or a Linear with any Bias that it lacks."""
+    quantize, linear, bias = (*_match(ops, (Quantize,)), *_match(ops, _CONSUMER))
+    if linear is None:
+        return _count([quantize])
+    return 2 if bias is not None and "bias" not in ops[0]._op_parameters() else 1
+
+
+def _consumer_name(ops: Sequence[Any], length: int) -> list[str]:
+    if length == 0 or _is(ops[0], Quantize):
+        return ["cast"] * length
+    return ["cast", "GEMM", "bias"][: length + 1]
+
+
+def _bias_of(ctx: Context | None) -> Tensor | None:
+    return None if ctx is None else ctx.parameters["bias"]
+
+
+@register_forward_rule
+def bias_in_gemm(ops: Sequence[Any]) -> Fusion | None:
+    fuses = _consumer_length(ops) == 2
+    return Fusion(name="GEMM + bias", length=2, run=_linear_with_bias) if fuses else None
+
+
+def _linear_with_bias(contexts: Sequence[Context], x: Tensor) -> Any:
+    linear, bias = contexts
+    gemms = linear.op._begin(linear, x.dtype, x.device)
+    return linear.op._project(linear, gemms, Source(as_matrix(x)), x, bias=_bias_of(bias))
+
+
+@register_forward_rule
+def activation_and_cast(ops: Sequence[Any]) -> Fusion | None:
+    length = _consumer_length(ops[1:]) if _is(ops[0], Activation) else 0
+    if length == 0:
+        return None
+    name = " + ".join(["activation", *_consumer_name(ops[1:], length)])
+    return Fusion(name=name, length=1 + length, run=_activation_forward)
+
+
+def _activation_forward(contexts: Sequence[Context], x: Any) -> Any:
+    activation, quantize, linear, bias = _pick(contexts, (Activation, Quantize, *_CONSUMER))
+    inputs = x if isinstance(x, tuple) else (x,)
+    source, like = activation.op._begin(activation, inputs), inputs[0]
+    if quantize is not None:
+        return quantize.op._of(source, like)
+    gemms, held = (
+        linear.op._begin(linear, like.dtype, like.device),
+        activation.op._saved(activation),
+    )
+    return linear.op._project(linear, gemms, source, like, held=held, bias=_bias_of(bias))
+
+
+@register_forward_rule
+def norm_and_cast(ops: Sequence[Any]) -> Fusion | None:
+    add, _, norm = _match(ops, _NORM)
+    if norm is None:
+        return None
+    length = _consumer_length(ops[norm + 1 :])
+    if add is None and length == 0:
+        return None
+    words = ["add"] * _count([add]) + ["norm", *_consumer_name(ops[norm + 1 :], length)]
+    return Fusion(name=" + ".join(words), length=norm + 1 + length, run=_norm_forward)
+
+
+def _norm_forward(contexts: Sequence[Context], x: Tensor) -> Any:
+    add, branch, norm, quantize, linear, bias = _pick(contexts, (*_NORM, Quantize, *_CONSUMER))
+    residual = None if add is None else as_matrix(checked_addend(add, x))
+    matrix = as_matrix(x)
+    if residual is not None:
+        matrix = matrix.to(torch.promote_types(x.dtype, residual.dtype))
+    cast: tuple[Any, ...] = ()
+    if quantize is not None:
+        cast = quantize.op._scheme_and_seed(x.device)
+    elif linear is not None:
+        gemms = linear.op._begin(linear, norm.op._source(norm, matrix).dtype, x.device)
+        reader = input_reader(gemms)
+        if reader.call.plan.forward and reader.priors is None:
+            cast = reader.scheme(INPUT), reader.seed(INPUT), reader.measures(INPUT)
+
+    source, made = norm.op._normalize(norm, matrix, residual, *cast)
+    if branch is not None:
+        branch.extra = x.view_as(x) if add is None else with_rows_of(x, source.x)
+    if quantize is not None:
+        return quantized(made.by_rows, x, source.dtype)
+    if linear is None:
+        return with_rows_of(x, made)
+    return linear.op._project(linear, gemms, source, x, made=made, bias=_bias_of(bias))
+
+
+@register_backward_rule
+def norm_backward_and_add(ops: Sequence[Any]) -> Fusion | None:
+    if _count(_match(ops, (MakeExtraOutput, Norm))) < 2:
+        return None
+    return Fusion(name="norm backward + add", length=2, run=_norm_backward)
+
+
+def _norm_backward(contexts: Sequence[Context], grad: Any) -> Any:
+    branch, norm = contexts
+    return norm.op._backward(norm, grad, branch.extra)
+
+
+@register_backward_rule
+def activation_backward_and_casts(ops: Sequence[Any]) -> Fusion | None:
+    up, _, activation, down = _match(ops, _MLP)
+    if up is None or activation is None:
+        return None
+    # A layer between two activations gains more from the one after it.
+    takes_down = down is not None and _match(ops[down:], _MLP)[2] is None
+    name = "activation backward + bias gradient + casts + GEMMs"
+    return Fusion(name=name, length=activation + 1 + takes_down, run=_activation_backward)
+
+
+def _activation_backward(contexts: Sequence[Context], grad: Tensor) -> Any:
+    up, bias, activation, down = _pick(contexts, _MLP)
+    activated, like, output = activation.op._saved(activation), grad, None
+    source = activated.source()
+    if down is not None:
+        down_gradients = down.op._cast_gradients(down, [grad])
+        grad = down.op._input_gradient(down, down_gradients, like)
+        output = _output_cast(down)
+
+    needs_bias_grad = bias is not None and bias.needs_grad("bias")
+    with_sums, casts = needs_bias_grad or up.op._needs_bias_grad(up), _gradient_casts(up)
+    gradients, columns = fused_operators.activation_backward(
+        as_matrix(grad), source, len(activated.inputs) == 1, with_sums, casts, output
+    )
+    del grad
+    if down is not None:
+        recomputed = source if columns is None and _recomputes(down) else columns
+        down.op._parameter_gradients(down, down_gradients, recomputed)
+        del down_gradients, recomputed
+    dtype = source.dtype
+    del source, columns
+    if needs_bias_grad:
+        bias.grads["bias"] = column_sums(gradients[0], dtype)
+    if casts is None:
+        made = up.op._cast_gradients(up, [gradient.values for gradient in gradients])
+        gradients = [new._replace(sums=old.sums) for new, old in zip(made, gradients, strict=True)]
+    x_grad = up.op._input_gradient(up, gradients, like)
+    up.op._parameter_gradients(up, gradients)
+    return x_grad
+
+
+def _recomputes(down: Context) -> bool:
+    """Whether the forward was fused too, so that the layer holds only the activation's input."""
+    return isinstance(down.saved[0].form, Activated)
+
+
+def _output_cast(down: Context) -> OutputCast | None:
+    gemms, maxima = held_layers(down)[0].gemms, down.saved[0].maxima
+    if not (_recomputes(down) and gemms.quantizes_wgrad and gemms.is_simple(INPUT)):
+        return None
+    if gemms.measures(INPUT) and maxima is None:
+        return None
+    return OutputCast(gemms.scheme(INPUT), gemms.seed(INPUT), maxima)
+
+
+def _gradient_casts(up: Context) -> GradientCasts | None:
+    """None if the layers need the gradients' values."""
+    all_gemms = [layer.gemms for layer in held_layers(up)]
+    reader = input_reader(all_gemms)
+    rowwise, columnwise = reader.call.needs_dgrad, reader.call.needs_wgrad
+    if (rowwise, columnwise) != (reader.quantizes_dgrad, reader.quantizes_wgrad):
+        return None
+    if not (rowwise or columnwise) or not reader.is_simple(GRAD):
+        return None
+    seeds = all_gemms[0].seed(GRAD), all_gemms[-1].seed(GRAD)
+    return GradientCasts(reader.scheme(GRAD), rowwise, columnwise, seeds)

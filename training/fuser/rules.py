@@ -1,0 +1,105 @@
+"""The rules that say what fuses, and the plan that they give for a run of operations."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from mxtensor.training.fuser.operation import Context
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fusion:
+    """Stands in for the first `length` operations that a rule was shown.
+
+    `run(contexts, x)` gets their contexts, in forward order. In a forward, `x` is the first one's
+    input and the result is the last one's output. In a backward, they are the gradients of these.
+    """
+
+    name: str
+    length: int
+    run: Callable[[Sequence[Context], Any], Any]
+
+
+Rule = Callable[[Sequence[Any]], Fusion | None]
+AnyRule = TypeVar("AnyRule", bound=Rule)
+
+FORWARD_RULES: list[Rule] = []
+BACKWARD_RULES: list[Rule] = []
+
+
+def register_forward_rule(rule: AnyRule) -> AnyRule:
+    """Add `rule(ops)`, which gives a `Fusion` that starts at `ops[0]`, or None.
+
+    The newest rule has the first pick. Works as a decorator.
+    """
+    return _register(rule, FORWARD_RULES)
+
+
+def register_backward_rule(rule: AnyRule) -> AnyRule:
+    """As `register_forward_rule`, for the backward. The operations are still in forward order."""
+    return _register(rule, BACKWARD_RULES)
+
+
+def unregister_rule(rule: Rule) -> None:
+    if rule not in FORWARD_RULES + BACKWARD_RULES:
+        raise ValueError(f"{rule!r} is not a registered rule")
+    for rules in FORWARD_RULES, BACKWARD_RULES:
+        rules[:] = [other for other in rules if other != rule]
+
+
+def _register(rule: AnyRule, rules: list[Rule]) -> AnyRule:
+    if not callable(rule):
+        raise TypeError(f"a rule is a function of a sequence of operations, got {rule!r}")
+    rules.insert(0, rule)
+    return rule
+
+
+class Span(NamedTuple):
+    """The operations from `start` to `stop`: a fusion, or one operation on its own."""
+
+    start: int
+    stop: int
+    fusion: Fusion | None
+
+
+def plan(ops: Sequence[Any], names: Sequence[str], rules: list[Rule], start: int = 0) -> list[Span]:
+    """Each rule in turn goes from left to right over what is still unfused."""
+    spans = [Span(start, len(ops), None)]
+    for rule in rules:
+        spans = [part for span in spans for part in _apply(rule, span, ops, names)]
+    return [
+        part
+        for span in spans
+        for part in (
+            [span]
+            if span.fusion is not None
+            else [Span(index, index + 1, None) for index in range(span.start, span.stop)]
+        )
+    ]
+
+
+def _apply(rule: Rule, span: Span, ops: Sequence[Any], names: Sequence[str]) -> list[Span]:
+    if span.fusion is not None:
+        return [span]
+    spans, unfused, index = [], span.start, span.start
+    while index < span.stop:
+        fusion = rule(ops[index : span.stop])
+        if fusion is None:
+            index += 1
+            continue
+        _check(fusion, span.stop - index, rule, names[index])
+        spans += [Span(unfused, index, None), Span(index, index + fusion.length, fusion)]
+        index = unfused = index + fusion.length
+    return [*spans, Span(unfused, span.stop, None)]
+
+
+def _check(fusion: Fusion, available: int, rule: Rule, name: str) -> None:
+    if not isinstance(fusion, Fusion):
+        problem = f"returned a {type(fusion).__name__}, not a Fusion or None"
+    elif type(fusion.length) is not int or not 1 <= fusion.length <= available:
+        problem = f"fused {fusion.length!r} operations, but was shown {available}"
+    elif not callable(fusion.run):
+        problem = "gave a Fusion whose run can't be called"
+    else:
+        return
+    raise ValueError(f"at operation {name}, rule {getattr(rule, '__name__', rule)} {problem}")

@@ -1,0 +1,69 @@
+"""Reuse of cast weights across the micro-batches of one optimizer step.
+
+A version counter alone can't tell that a weight changed: fused optimizers leave it as it is. So
+the casts last no longer than a `with` block, and any optimizer step or load drops them all.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Hashable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from mxtensor.quant_kernels import operators
+from mxtensor.quant_kernels.operators import Casts
+from mxtensor.quant_kernels.scheme import Scheme
+
+# Process-wide, because CUDA's backward runs on a thread of its own.
+_open_blocks: list[None] = []
+_by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, Casts]]]
+_by_storage = weakref.WeakKeyDictionary()
+
+
+@contextlib.contextmanager
+def reuse_weight_casts() -> Iterator[None]:
+    """Cast each weight once, for all the eager forwards and backwards inside the block.
+
+    An optimizer step, `load_state_dict` or an in-place change makes the next call cast anew.
+    A write through `.data` is invisible: make it outside the block.
+    """
+    _open_blocks.append(None)
+    try:
+        with register_optimizer_step_pre_hook(forget), register_optimizer_step_post_hook(forget):
+            yield
+    finally:
+        _open_blocks.pop()
+        forget()
+
+
+def forget(*_: object) -> None:
+    if not torch.compiler.is_compiling():
+        _by_storage.clear()
+
+
+def cast(weight: Any, scheme: Scheme, rowwise: bool, columnwise: bool, *options: Any) -> Casts:
+    """`operators.cast`, or its result for the same weight earlier in the block."""
+    if torch.compiler.is_compiling() or not _open_blocks or not _is_reusable(weight, scheme):
+        return operators.cast(weight, scheme, rowwise, columnwise, *options)
+    view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
+    # What is made under inference mode can't be saved for a backward.
+    key = view, scheme, rowwise, columnwise, options[-1], torch.is_inference_mode_enabled()
+    known = _by_storage.setdefault(weight.untyped_storage(), {})
+    if key not in known or known[key][0] != weight._version:
+        known[key] = weight._version, operators.cast(weight, scheme, rowwise, columnwise, *options)
+    return known[key][1]
+
+
+def _is_reusable(weight: Tensor, scheme: Scheme) -> bool:
+    """A CUDA graph must hold the cast itself, since it is replayed after later steps."""
+    return (
+        type(weight) in (Tensor, torch.nn.Parameter)
+        and not (scheme.stochastic or weight.is_inference())
+        and not (weight.is_cuda and torch.cuda.is_current_stream_capturing())
+    )

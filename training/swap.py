@@ -1,0 +1,70 @@
+"""The class swap by which a module takes another `forward`.
+
+It keeps its identity, parameters and hooks. Its class becomes a generated subclass, whose
+`_mx_base` is the class that it had.
+"""
+
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+from torch import nn
+
+# accelerate's hooks call the first, and leave the second behind when they are removed.
+_BOUND_FORWARDS = ("_old_forward", "forward")
+
+
+def qualified_name(cls: type) -> str:
+    """Tables go by this, so that transformers need not be imported."""
+    return f"{cls.__module__}.{cls.__qualname__}"
+
+
+def subclass(
+    name: str, bases: tuple[type, ...], forward: Callable[..., Any], new: Callable[[Any], nn.Module]
+) -> type[nn.Module]:
+    """The last of `bases` is the module's own class. A pickle passes that to `new`."""
+
+    def reduce(self: nn.Module, protocol: Any) -> Any:
+        return new, (bases[-1],), self.__getstate__()
+
+    return type(name, bases, {"_mx_base": bases[-1], "forward": forward, "__reduce_ex__": reduce})
+
+
+def swap_class(module: nn.Module, cls: type[nn.Module]) -> None:
+    held = [name for name in _BOUND_FORWARDS if _is_bound(module, vars(module).get(name))]
+    module.__class__ = cls
+    vars(module).update(dict.fromkeys(held, MethodType(cls.forward, module)))
+
+
+def is_swapped(module: nn.Module) -> bool:
+    return hasattr(module, "_mx_base")
+
+
+def restore_class(module: nn.Module) -> None:
+    if is_swapped(module):
+        swap_class(module, vars(type(module))["_mx_base"])
+
+
+def is_rewrapped(module: nn.Module) -> bool:
+    """Whether something, such as FSDP, has subclassed the generated class since."""
+    return is_swapped(module) and "_mx_base" not in vars(type(module))
+
+
+def has_patched_forward(module: nn.Module) -> bool:
+    patch = next((vars(module)[name] for name in _BOUND_FORWARDS if name in vars(module)), None)
+    return patch is not None and not _is_bound(module, patch)
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Whether calling the module does more than run its class's `forward`."""
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or "forward" in module.__dict__
+    )
+
+
+def _is_bound(module: nn.Module, method: object) -> bool:
+    return method == MethodType(type(module).forward, module)
