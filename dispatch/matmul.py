@@ -3,17 +3,18 @@
 The backend is chosen when it runs, so a compiled graph holds no guard on sizes or alignment.
 """
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mxtensor.dispatch import selection
-from mxtensor.dispatch.device import device_facts
+from mxtensor.dispatch.device import DeviceFacts, device_facts
 from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
-from mxtensor.quant_kernels.operators import define_operator
+from mxtensor.quant_kernels.operators import define_operator, runs_directly
 from mxtensor.quant_kernels.packed import Packed
-from mxtensor.quant_kernels.scheme import parse_scheme
+from mxtensor.quant_kernels.scheme import Scheme, parse_scheme
 from mxtensor.quant_kernels.trace import Event, record
 
 _FIELDS_PER_OPERAND = 6
@@ -31,8 +32,14 @@ def matmul(
     role: str = "",
 ) -> Tensor:
     """`a @ b.T + bias` as `[batch * M, N]`. By default, `use_backend` decides at run time."""
-    options = bias, out_dtype, fast_accumulation, batch, backend, role
-    return _matmul(*_flatten(a), *_flatten(b), *options)
+    options = bias, out_dtype, fast_accumulation, batch
+    if (
+        isinstance(a.matrix, Packed)
+        and isinstance(b.matrix, Packed)
+        and runs_directly(a.matrix.codes)
+    ):
+        return _multiply(Gemm(a, b, *options), backend, role, a.matrix.codes)
+    return _matmul(*_flatten(a), *_flatten(b), *options, backend, role)
 
 
 def _flatten(operand: Operand) -> tuple[Any, ...]:
@@ -61,23 +68,28 @@ def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
     return Gemm(_unflatten(args[:n]), _unflatten(args[n : 2 * n]), *options), backend, role
 
 
-def _spec(operand: Operand, batch: int) -> TensorSpec:
-    matrix = operand.matrix
-    if isinstance(matrix, Tensor):
-        return TensorSpec.of(None)
-    return TensorSpec.of(
-        matrix.scheme, not operand.transposed or (matrix.transposable and batch == 1)
-    )
+def _kind(operand: Operand, batch: int) -> tuple[Scheme | None, bool]:
+    """The scheme, and whether its blocks lie along K."""
+    matrix, transposed = operand
+    if isinstance(matrix, Packed):
+        return matrix.scheme, not transposed or (matrix.transposable and batch == 1)
+    return None, True
 
 
-def _run(*args: Any) -> Tensor:
-    gemm, requested, role = _parse(args)
+@functools.cache
+def _choose(
+    facts: DeviceFacts, a: tuple[Any, bool], b: tuple[Any, bool], dtype: torch.dtype, requested: str
+) -> tuple[selection.Backend, str]:
+    return selection.choose(facts, TensorSpec.of(*a), TensorSpec.of(*b), dtype, requested)
+
+
+def _multiply(gemm: Gemm, requested: str | None, role: str, like: Tensor) -> Tensor:
     a, b, batch = gemm.a, gemm.b, gemm.batch
     (m, k), (n, _) = a.shape(batch), b.shape(batch)
-    backend, reason = selection.choose(
-        device_facts(args[0].device),
-        _spec(a, batch),
-        _spec(b, batch),
+    backend, reason = _choose(
+        device_facts(like.device),
+        _kind(a, batch),
+        _kind(b, batch),
         gemm.out_dtype,
         requested or selection.request.backend,
     )
@@ -97,7 +109,7 @@ def _run(*args: Any) -> Tensor:
     with record(describe):
         if m and n and k:
             return backend.run(gemm)
-        zeros = _fake(*args).zero_()
+        zeros = like.new_zeros((batch * m, n), dtype=gemm.out_dtype)
         return zeros if gemm.bias is None else zeros.add_(gemm.bias)
 
 
@@ -115,6 +127,6 @@ _OPERAND = (
 _matmul = define_operator(
     f"matmul({_OPERAND.format('a')}, {_OPERAND.format('b')}, Tensor? bias, ScalarType out_dtype, "
     "bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
-    _run,
+    lambda *args: _multiply(*_parse(args), args[0]),
     _fake,
 )

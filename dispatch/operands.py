@@ -38,7 +38,7 @@ class Operand(NamedTuple):
         """Rows and K of each matrix in the batch."""
         matrix = self.matrix
         stacked, columns = (
-            matrix.shape if isinstance(matrix, Tensor) else (matrix.rows, matrix.length)
+            (matrix.codes.shape[0], matrix.length) if isinstance(matrix, Packed) else matrix.shape
         )
         return (columns, stacked // batch) if self.transposed else (stacked // batch, columns)
 

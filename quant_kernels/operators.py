@@ -23,6 +23,8 @@ from mxtensor.quant_kernels.trace import Event, record
 
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
+_PLAIN = (Tensor, torch.nn.Parameter)
+
 _library = torch.library.Library("mxtensor", "DEF")
 
 
@@ -41,15 +43,19 @@ def define_operator(
     operator = getattr(torch.ops.mxtensor, name).default
 
     def call(first: Tensor, *rest: Any) -> Any:
-        direct = (
-            not torch.compiler.is_compiling()
-            and type(first) in (Tensor, torch.nn.Parameter)
-            and first.is_cuda
-            and not torch._C._len_torch_dispatch_stack()
-        )
-        return run(first, *rest) if direct else operator(first, *rest)
+        return run(first, *rest) if runs_directly(first) else operator(first, *rest)
 
     return call
+
+
+def runs_directly(tensor: Tensor) -> bool:
+    """Whether a kernel may be called on it without going through its operator."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN
+        and tensor.is_cuda
+        and not torch._C._len_torch_dispatch_stack()
+    )
 
 
 class Casts(NamedTuple):
@@ -79,9 +85,12 @@ def cast(
     """
     if not (rowwise or columnwise):
         return NO_CASTS
-    x, *formula = matrix if isinstance(matrix, Source) else (matrix,)
-    options = rowwise, columnwise, seed, prior_amax, maxima, measure
-    parts = list(_cast(x, scheme.key, *options, *formula))
+    source = matrix if isinstance(matrix, Source) else Source(matrix)
+    x, options = source.x, (rowwise, columnwise, seed, prior_amax, maxima, measure)
+    if runs_directly(x):
+        results, maxima = _cast_source(source, scheme, *options)
+        return Casts(results[0] if rowwise else None, results[-1] if columnwise else None, maxima)
+    parts = list(_cast(x, scheme.key, *options, *source[1:]))
     by_rows = take_packed(parts, scheme, x.shape[1]) if rowwise else None
     by_columns = take_packed(parts, scheme, x.shape[0]) if columnwise else None
     return Casts(by_rows, by_columns, parts[0] if parts else None)
@@ -144,18 +153,17 @@ def empty_maxima(x: Tensor, scheme: Scheme) -> Tensor:
     return x.new_empty(shape, dtype=torch.float32)
 
 
-def _run_cast(
-    x: Tensor,
-    key: str,
+def _cast_source(
+    source: Source,
+    scheme: Scheme,
     rowwise: bool,
     columnwise: bool,
     seed: Tensor | None,
     prior_amax: Tensor | None,
     maxima: Tensor | None = None,
     measure: bool = False,
-    *formula: Any,
-) -> list[Tensor]:
-    scheme, source = parse_scheme(key), Source(x, *formula)
+) -> tuple[list[Packed], Tensor | None]:
+    x = source.x
     if seed is None and scheme.stochastic:
         raise ValueError("stochastic rounding needs a seed")
 
@@ -174,6 +182,11 @@ def _run_cast(
         # A scale from earlier maxima must still report this tensor's NaN or Inf.
         finite = measured.isfinite()
         results = [p._replace(scales=torch.where(finite, p.scales, torch.nan)) for p in results]
+    return results, measured
+
+
+def _run_cast(x: Tensor, key: str, *fields: Any) -> list[Tensor]:
+    results, measured = _cast_source(Source(x, *fields[6:]), parse_scheme(key), *fields[:6])
     parts = [part for packed in results for part in packed.tensors()]
     return parts if measured is None else [*parts, measured]
 

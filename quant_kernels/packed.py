@@ -27,11 +27,11 @@ class Packed(NamedTuple):
     def empty(cls, like: Tensor, scheme: Scheme, rows: int, length: int) -> "Packed":
         """Unwritten storage on the device of `like`, for the result of a cast under `scheme`."""
         stored = scheme.stored
+        kind = stored.format.scale
         codes = like.new_empty((rows, stored.bytes_in(stored.width(length))), dtype=torch.uint8)
-        scale_dtype = torch.float32 if stored.format.is_float8 else torch.uint8
+        scale_dtype = torch.float32 if kind == "fp32" else torch.uint8
         scales = like.new_empty(stored.scale_shape(rows, length), dtype=scale_dtype)
-        two_level = stored.format.scale == "e4m3"
-        tensor_scale = like.new_empty((1, 1), dtype=torch.float32) if two_level else None
+        tensor_scale = like.new_empty((1, 1), dtype=torch.float32) if kind == "e4m3" else None
         return cls(codes, scales, tensor_scale, stored, length)
 
     @classmethod

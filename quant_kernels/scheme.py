@@ -101,7 +101,7 @@ class Scheme:
 
     def width(self, length: int) -> int:
         """Elements in a stored row, padding included."""
-        multiple = max(self.align, self.block[1])
+        multiple = self.align if self.align > self.block[1] else self.block[1]
         return (length + multiple - 1) // multiple * multiple
 
     def blocks_in(self, length: int) -> int:
@@ -112,7 +112,7 @@ class Scheme:
 
     def scale_shape(self, rows: int, length: int) -> tuple[int, ...]:
         """Square blocks repeat their scale in each row, so every block shape is read alike."""
-        blocks = self.blocks_in(self.width(length))
+        blocks = 1 if self.block[1] == WHOLE else self.blocks_in(self.width(length))
         if self.swizzled:
             return (round_up(rows, 128) * round_up(blocks, 4),)
         return (1 if self.block == PER_TENSOR else rows, blocks)

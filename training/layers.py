@@ -100,7 +100,7 @@ def has_own_forward(module: nn.Module) -> bool:
 def convert_layer(module: Any, recipe: Recipe | None) -> None:
     """Without a recipe, an attention module only starts calling its `out_proj`."""
     if not isinstance(module, HoldsState):
-        swap.swap_class(module, _converted_class(type(module)))
+        swap.swap_class(module, _converted_class(module.__class__))
     if (state := state_of(module)) and state.recipe == recipe:
         return
     kind = kind_of(module)

@@ -126,9 +126,9 @@ class Gemms(NamedTuple):
 
     def _operand(self, matrix: Packed | Tensor, transposed: bool = False) -> Operand:
         """A cast is already laid out along K."""
-        if isinstance(matrix, Tensor):
-            return Operand(matrix.to(self.call.dtype), transposed)
-        return Operand(matrix)
+        if isinstance(matrix, Packed):
+            return Operand(matrix)
+        return Operand(matrix.to(self.call.dtype), transposed)
 
 
 def either(packed: Packed | None, plain: Any) -> Any:

@@ -66,7 +66,7 @@ class LayerState:
         differentiable = torch.is_grad_enabled()
         needs = differentiable and x.requires_grad, differentiable and weight.requires_grad
         call, history, priors = self.begin(x.dtype, x.device, weight, needs, training, projection)
-        matrix = x.flatten(0, -2) if x.ndim > 1 else x[None]
+        matrix = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x[None]
         y: Tensor = QuantizedLinear.apply(
             matrix, weight, bias if bias is None else bias.to(call.dtype), history, priors, call
         )

@@ -75,10 +75,11 @@ def _split(stacked: Packed, batch: int) -> list[Packed]:
 def _multiply(a: Packed, b: Packed, gemm: Gemm) -> Tensor:
     m, n, bias = a.rows, b.rows, gemm.bias
     float8 = a.scheme.format.is_float8
-    if a.width != b.width or not (float8 or (a.scheme.swizzled and b.scheme.swizzled)):
+    padded_alike = a.scheme is b.scheme or a.width == b.width
+    if not padded_alike or not (float8 or (a.scheme.swizzled and b.scheme.swizzled)):
         align = max(a.scheme.align, b.scheme.align, a.scheme.block[1], b.scheme.block[1])
         a, b = (m.with_layout(m.scheme.replace(align=align, swizzled=not float8)) for m in (a, b))
-    b = b.padded_to(round_up(n, 16))
+    b = b.padded_to(round_up(n, 16)) if n % 16 else b
     if bias is not None:
         bias = pad_to(bias[None], 1, b.rows)[0] if b.rows != n else bias
         # A slice of a packed bias may be strided or misaligned, which PyTorch does not check.

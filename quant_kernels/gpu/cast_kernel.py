@@ -1,5 +1,8 @@
 """The cast: one read of a matrix gives its rowwise form, its columnwise form or both."""
 
+import functools
+from collections.abc import Hashable
+
 import torch
 import triton
 import triton.language as tl
@@ -16,7 +19,7 @@ from mxtensor.quant_kernels.gpu.sources import inputs_of, read_tile
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
-from mxtensor.quant_kernels.sources import Source, parse_function
+from mxtensor.quant_kernels.sources import Function, Source, parse_function
 
 _ABSENT = (None, None, None)
 
@@ -156,21 +159,25 @@ def cast(
         else:
             maxima = find_maxima(inputs, function, rowwise, by_column)
     if by_rows or by_columns:
-        tile = tiles.cast_tile(scheme, by_rows is not None, columnwise, bool(function.name))
-        down, across = tile_grid(rows, columns, tile)
+        sides = by_rows is not None, columnwise
+        tile, programs, sizes, constants = _geometry(scheme, function, rows, columns, *sides)
         outputs = *(by_rows or _ABSENT)[:3], *(by_columns or _ABSENT)[:3]
-        padded = scheme.width(rows), scheme.width(columns)
-        launch(
-            cast_kernel,
-            down * across,
-            (inputs, *outputs, maxima, prior_amax, seed),
-            (inputs.x.stride(0), rows, columns, *padded, down, across),
-            (function, spec_of(scheme), tile.band, tile.rows, tile.columns),
-            tile,
-        )
+        tensors = inputs, *outputs, maxima, prior_amax, seed
+        launch(cast_kernel, programs, tensors, (inputs.x.stride(0), *sizes), constants, tile)
     if maxima is None or (prior_amax is None and not measure):
         return results, None
     return results, maxima.view(1, 1) if outer == PER_TENSOR else maxima[:columns]
+
+
+@functools.lru_cache(maxsize=1024)
+def _geometry(
+    scheme: Scheme, function: Function, rows: int, columns: int, rowwise: bool, columnwise: bool
+) -> tuple[tiles.Tile, int, tuple[int, ...], tuple[Hashable, ...]]:
+    tile = tiles.cast_tile(scheme, rowwise, columnwise, bool(function.name))
+    down, across = tile_grid(rows, columns, tile)
+    sizes = rows, columns, scheme.width(rows), scheme.width(columns), down, across
+    constants = function, spec_of(scheme), tile.band, tile.rows, tile.columns
+    return tile, down * across, sizes, constants
 
 
 def tile_grid(rows: int, columns: int, tile: tiles.Tile) -> tuple[int, int]:

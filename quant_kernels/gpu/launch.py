@@ -1,5 +1,6 @@
 """Launching a kernel, at a fraction of the host time of `kernel[grid](...)`."""
 
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -23,12 +24,11 @@ def launch(
     Triton works out a kernel's variant anew on each call. The key here holds all that it looks at:
     each pointer's type and alignment, and whether each size is 1, a multiple of 16 or 64-bit.
     """
-    key: list[Any] = [id(kernel), tile, constants]
-    pointers = _addresses(tensors, key)
-    key += [(size == 1, size % 16 == 0, size >= 2**31) for size in sizes]
     first = tensors[0]
     device = (first[0] if isinstance(first, tuple) else first).get_device()
-    variant = (device, *key)
+    key: list[Any] = [id(kernel), device, tile, constants, _classes(sizes)]
+    pointers = _addresses(tensors, key)
+    variant = tuple(key)
     with torch.cuda._DeviceGuard(device):
         compiled = _compiled.get(variant)
         if compiled is None:
@@ -47,16 +47,19 @@ def launch(
 
 def _addresses(tensors: tuple[Any, ...], key: list[Any]) -> tuple[Any, ...]:
     """Tensors may be None or come in tuples. Adds their types and alignments to `key`."""
-    addresses: list[Any] = []
-    for tensor in tensors:
+    addresses = list(tensors)
+    for index, tensor in enumerate(tensors):
         if tensor is None:
-            key.append(None)
-            addresses.append(None)
-        elif isinstance(tensor, tuple):
-            key.append(len(tensor))
-            addresses.append(_addresses(tensor, key))
+            continue
+        if isinstance(tensor, tuple):
+            addresses[index] = _addresses(tensor, key)
+            key += index, len(tensor), None
         else:
-            address = tensor.data_ptr()
-            key += tensor.dtype, address % 16 == 0
-            addresses.append(address)
+            addresses[index] = address = tensor.data_ptr()
+            key += index, tensor.dtype, address % 16 == 0
     return tuple(addresses)
+
+
+@functools.lru_cache(maxsize=4096)
+def _classes(sizes: tuple[int, ...]) -> str:
+    return str([(size == 1, size % 16 == 0, size >= 2**31) for size in sizes])

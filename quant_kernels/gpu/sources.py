@@ -24,7 +24,9 @@ def inputs_of(source: Source) -> Inputs:
     x, _, other, weight, bias, statistics = source
     if x.stride(1) != 1 or (other is not None and other.stride() != x.stride()):
         x, other = x.contiguous(), contiguous(other)
-    return Inputs(x, other, contiguous(weight), contiguous(bias), contiguous(statistics))
+    if statistics is not None:
+        weight, bias, statistics = contiguous(weight), contiguous(bias), statistics.contiguous()
+    return Inputs(x, other, weight, bias, statistics)
 
 
 def contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -67,7 +67,6 @@ def amax_tile(by_line: bool, computed: bool) -> Tile:
     return _spread(_LINE_AMAX) if computed else tile
 
 
-@functools.cache
 def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool, computed: bool = False) -> Tile:
     if computed:
         return _spread(cast_tile(scheme, rowwise, columnwise))

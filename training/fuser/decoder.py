@@ -191,7 +191,7 @@ def _fused_role(module: nn.Module) -> str | None:
 def fuse(module: Any, low_memory: bool) -> None:
     """Give the module its fused forward, if it has one."""
     if _role_of(type(module)) in _FORWARDS and not swap.has_patched_forward(module):
-        swap.swap_class(module, _fused_class(type(module)))
+        swap.swap_class(module, _fused_class(module.__class__))
     if is_fused_layer(module):
         _set_low_memory(module, low_memory)
 
