@@ -11,12 +11,16 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import blocks, casts, layers
+from benchmarks import blocks, breakdown, casts, fused, layers
 
 SUITES = {
     "casts": casts.run,
     "block": blocks.main_comparison,
     "recipes": blocks.other_recipes,
+    "blockwise": blocks.blockwise,
+    "fused": fused.block,
+    "llama": fused.stock_llama,
+    "breakdown": breakdown.run,
     "shapes": blocks.other_shapes,
     "host": layers.host_time,
     "crossover": layers.crossover,

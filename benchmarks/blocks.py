@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
@@ -35,8 +35,14 @@ OTHER_SHAPES = (
 MAIN = ("mxfp8", "mxfp8_exact", "torchao tensorwise", "torchao MXFP8")
 OTHER_RECIPES = (
     *("float8_tensorwise", "torchao tensorwise", "float8_rowwise", "torchao rowwise"),
-    *("float8_blockwise", "torchao blockwise", "float8_delayed", "mxfp6", "mxfp4", "nvfp4"),
+    *("float8_delayed", "mxfp6", "mxfp4", "nvfp4"),
 )
+
+
+def attend(*qkv: Tensor) -> Tensor:
+    q, k, v = (tensor.unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2) for tensor in qkv)
+    heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+    return heads.transpose(1, 2).flatten(2)
 
 
 class Block(nn.Module):
@@ -54,27 +60,25 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         normed = self.attention_norm(x)
-        q, k, v = (
-            p(normed).unflatten(-1, (-1, HEAD_SIZE)).transpose(1, 2)
-            for p in (self.q, self.k, self.v)
-        )
-        heads = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
-        x = x + self.o(heads.transpose(1, 2).flatten(2))
+        x = x + self.o(attend(self.q(normed), self.k(normed), self.v(normed)))
         normed = self.mlp_norm(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
+    def probes(self) -> list[Tensor]:
+        return [self.q.weight.grad, self.down.weight.grad]
+
 
 class Step:
-    """A contender's forward and backward, on its own copy of the block."""
+    """A model's forward and backward. `probes()` gives the weight gradients to check."""
 
-    def __init__(self, block: Block, name: str, compiled: bool, x: Tensor, grad: Tensor) -> None:
-        self.model, self.x, self.grad = converted(copy.deepcopy(block), name), x, grad
-        self.run = torch.compile(self.model, dynamic=False) if compiled else self.model
+    def __init__(self, model: nn.Module, compiled: bool, x: Tensor, grad: Tensor) -> None:
+        self.model, self.x, self.grad = model, x, grad
+        self.run = torch.compile(model, dynamic=False) if compiled else model
 
     def __call__(self) -> list[Tensor]:
         y = self.run(self.x)
         y.backward(self.grad)
-        results = [y.detach(), self.x.grad, self.model.q.weight.grad, self.model.down.weight.grad]
+        results = [y.detach(), self.x.grad, *self.model.probes()]
         self.model.zero_grad()
         self.x.grad = None
         return results
@@ -93,30 +97,36 @@ def setup(shape: Shape) -> tuple[Block, Tensor, Tensor]:
         return Block(shape).bfloat16(), x.requires_grad_(), torch.randn_like(x)
 
 
+def race(steps: Mapping[str, Step], **labels: object) -> Iterator[Row]:
+    """The first is the baseline, for results, speed and memory."""
+    baseline = next(iter(steps))
+    torch._dynamo.config.recompile_limit = 64
+    want = steps[baseline]()
+    errors = {
+        name: checked_error(name, step(), want, 0.6 if "fp4" in name else 0.25)
+        for name, step in steps.items()
+    }
+    held = {name: step.held_mib() for name, step in steps.items()}
+    times = milliseconds(steps, repeats=7)
+    for name, time in times.items():
+        yield labels | {
+            "contender": name,
+            "ms": round(time, 2),
+            "speed": round(times[baseline] / time, 3),
+            "held MiB": held[name],
+            "error": round(errors[name], 3),
+        }
+    torch.compiler.reset()
+
+
 def compare(shape: Shape, names: Sequence[str]) -> Iterator[Row]:
     block, x, grad = setup(shape)
     for mode in ("eager", "compiled"):
-        torch.compiler.reset()
-        torch._dynamo.config.recompile_limit = 64
-        steps = {name: Step(block, name, mode == "compiled", x, grad) for name in ("bf16", *names)}
-        want = steps["bf16"]()
-        errors = {
-            name: checked_error(name, step(), want, 0.6 if "fp4" in name else 0.25)
-            for name, step in steps.items()
+        steps = {
+            name: Step(converted(copy.deepcopy(block), name), mode == "compiled", x, grad)
+            for name in ("bf16", *names)
         }
-        held = {name: step.held_mib() for name, step in steps.items()}
-        times = milliseconds(steps, repeats=7)
-        for name, time in times.items():
-            yield {
-                "block": shape.name,
-                "tokens": shape.batch * shape.context,
-                "mode": mode,
-                "contender": name,
-                "ms": round(time, 2),
-                "speed": round(times["bf16"] / time, 3),
-                "held MiB": held[name],
-                "error": round(errors[name], 3),
-            }
+        yield from race(steps, block=shape.name, tokens=shape.batch * shape.context, mode=mode)
 
 
 def main_comparison() -> Iterator[Row]:
@@ -125,6 +135,11 @@ def main_comparison() -> Iterator[Row]:
 
 def other_recipes() -> Iterator[Row]:
     return compare(LLAMA_8B, OTHER_RECIPES)
+
+
+def blockwise() -> Iterator[Row]:
+    """Apart from the other recipes, because torchao tunes these kernels for minutes."""
+    return compare(LLAMA_8B, ["float8_blockwise", "torchao blockwise"])
 
 
 def other_shapes() -> Iterator[Row]:

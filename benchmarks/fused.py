@@ -1,0 +1,121 @@
+"""The op fuser against compiled bf16: on the block, and on a stock transformers Llama."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers import LlamaConfig, LlamaModel
+
+import mxtensor as mx
+from benchmarks.blocks import HEAD_SIZE, LLAMA_8B, Block, Shape, Step, attend, race, setup
+from benchmarks.measure import Row
+from mxtensor import ops
+
+
+def _joined(*layers: nn.Linear, recompute_input: bool = False) -> ops.Linear:
+    weight = torch.cat([layer.weight.detach() for layer in layers])
+    linear = ops.Linear(*weight.shape[::-1], False, "meta", recompute_input=recompute_input)
+    linear.weight = nn.Parameter(weight)
+    return linear
+
+
+def _norm(norm: nn.RMSNorm) -> ops.RMSNorm:
+    twin = ops.RMSNorm(norm.normalized_shape)
+    twin.weight = copy.deepcopy(norm.weight)
+    return twin
+
+
+class FusedBlock(nn.Module):
+    """The same block and weights, written with operations: one GEMM for q, k and v."""
+
+    def __init__(self, block: Block, low_memory: bool = False) -> None:
+        super().__init__()
+        qkv = block.q, block.k, block.v
+        self.sizes = [layer.out_features for layer in qkv]
+        self.before = ops.Sequential(
+            ops.MakeExtraOutput(), _norm(block.attention_norm), _joined(*qkv)
+        )
+        self.after = ops.Sequential(
+            _joined(block.o, recompute_input=low_memory),
+            ops.AddExtraInput(),
+            ops.MakeExtraOutput(),
+            _norm(block.mlp_norm),
+            _joined(block.gate, block.up),
+            ops.SwiGLU(save_quantized=low_memory),
+            _joined(block.down),
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        qkv, residual = self.before(x)
+        y, residual = self.after(attend(*qkv.split(self.sizes, -1)), residual)
+        return residual + y
+
+    def probes(self) -> list[Tensor]:
+        return [self.before[-1].weight.grad[: self.sizes[0]], self.after[-1].weight.grad]
+
+
+class Llama(nn.Module):
+    """Two decoder layers and the final norm, without the embedding and the head."""
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        config = LlamaConfig(
+            hidden_size=shape.width,
+            intermediate_size=shape.hidden,
+            num_attention_heads=shape.width // HEAD_SIZE,
+            num_key_value_heads=shape.kv_width // HEAD_SIZE,
+            num_hidden_layers=2,
+            max_position_embeddings=shape.context,
+            vocab_size=8,
+        )
+        self.model = LlamaModel(config)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.model(inputs_embeds=x, use_cache=False).last_hidden_state
+
+    def probes(self) -> list[Tensor]:
+        layer = self.model.layers[0]
+        return [layer.self_attn.q_proj.weight.grad, layer.mlp.down_proj.weight.grad]
+
+    def compiled_by_layer(self) -> "Llama":
+        """Compiled whole, transformers may build a dense mask, which would slow the baseline."""
+        for module in (*self.model.layers, self.model.norm):
+            module.compile(dynamic=False, fullgraph=True)
+        return self
+
+
+def block_steps() -> dict[str, Step]:
+    plain, x, grad = setup(LLAMA_8B)
+    return {
+        "bf16 compiled": Step(plain, True, x, grad),
+        "fused eager": Step(FusedBlock(plain), False, x, grad),
+        "fused compiled": Step(FusedBlock(plain), True, x, grad),
+        "low memory eager": Step(FusedBlock(plain, low_memory=True), False, x, grad),
+    }
+
+
+def llama_steps() -> dict[str, Step]:
+    _, x, grad = setup(LLAMA_8B)
+    with x.device:
+        plain = Llama(LLAMA_8B).bfloat16()
+
+    def converted(**options: bool) -> Llama:
+        return mx.convert_to_mx(copy.deepcopy(plain), **options)
+
+    models = {
+        "bf16 compiled": copy.deepcopy(plain).compiled_by_layer(),
+        "unfused eager": converted(),
+        "fused eager": converted(fuse=True),
+        "fused compiled": converted(fuse=True).compiled_by_layer(),
+        "low memory eager": converted(fuse=True, low_memory=True),
+    }
+    return {name: Step(model, False, x, grad) for name, model in models.items()}
+
+
+def block() -> Iterator[Row]:
+    return race(block_steps())
+
+
+def stock_llama() -> Iterator[Row]:
+    return race(llama_steps())
