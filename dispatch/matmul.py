@@ -113,6 +113,10 @@ def _multiply(gemm: Gemm, requested: str | None, role: str, like: Tensor) -> Ten
         return zeros if gemm.bias is None else zeros.add_(gemm.bias)
 
 
+def _run(*args: Any) -> Tensor:
+    return _multiply(*_parse(args), args[0])
+
+
 def _fake(*args: Any) -> Tensor:
     gemm, _, _ = _parse(args)
     shape = gemm.batch * gemm.a.shape(gemm.batch)[0], gemm.b.shape(gemm.batch)[0]
@@ -127,6 +131,6 @@ _OPERAND = (
 _matmul = define_operator(
     f"matmul({_OPERAND.format('a')}, {_OPERAND.format('b')}, Tensor? bias, ScalarType out_dtype, "
     "bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
-    lambda *args: _multiply(*_parse(args), args[0]),
+    _run,
     _fake,
 )

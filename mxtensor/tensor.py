@@ -107,6 +107,9 @@ class QuantizedTensor(Tensor):
         dtype = self.dtype if dtype is None else dtype
         if dtype not in operators.FLOAT_DTYPES:
             raise TypeError(f"can't dequantize to {dtype}; choose from {operators.FLOAT_DTYPES}")
+        if not torch.compiler.is_dynamo_compiling() and torch.compiler.is_exporting():
+            # Export can't see a read of the parts of a tensor that the program itself made.
+            return straight_through(self, lambda: torch.ops.mxtensor.dequantize(self, dtype))
         return straight_through(self, lambda: self._decode(dtype))
 
     def tolist(self) -> Any:
@@ -239,6 +242,14 @@ def implements(*ops: Any) -> Callable[[Handler], Handler]:
         return handler
 
     return register
+
+
+operators.define_operator(
+    "dequantize(Tensor quantized, ScalarType dtype) -> Tensor",
+    lambda plain, dtype: plain.to(dtype, copy=True),
+    lambda tensor, dtype: tensor.new_empty(tensor.shape, dtype=dtype),
+)
+implements(torch.ops.mxtensor.dequantize.default)(lambda _, tensor, dtype: tensor._decode(dtype))
 
 
 def axis_last(ndim: int, axis: int) -> tuple[int, ...]:

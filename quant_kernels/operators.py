@@ -7,7 +7,7 @@ code. They use the low-level registration API, which costs a fraction of `custom
 import functools
 import importlib
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -42,19 +42,29 @@ def define_operator(
     torch.library.register_fake(f"mxtensor::{name}", fake, lib=_library)
     operator = getattr(torch.ops.mxtensor, name).default
 
-    def call(first: Tensor, *rest: Any) -> Any:
-        return run(first, *rest) if runs_directly(first) else operator(first, *rest)
+    def call(*args: Any) -> Any:
+        return run(*args) if runs_directly(*args) else operator(*args)
 
     return call
 
 
-def runs_directly(tensor: Tensor) -> bool:
-    """Whether a kernel may be called on it without going through its operator."""
+def runs_directly(first: Tensor, *others: Any) -> bool:
+    """Whether a kernel may take these arguments without going through its operator."""
     return (
         not torch.compiler.is_compiling()
-        and type(tensor) in _PLAIN
-        and tensor.is_cuda
+        and type(first) in _PLAIN
+        and first.is_cuda
         and not torch._C._len_torch_dispatch_stack()
+        and not (others and _holds_subclass(others))
+    )
+
+
+def _holds_subclass(values: Sequence[Any]) -> bool:
+    """A wrapper, such as a collective's pending result, has no memory of its own to point to."""
+    return any(
+        _holds_subclass(value) if type(value) is list else isinstance(value, Tensor)
+        for value in values
+        if type(value) not in _PLAIN
     )
 
 
@@ -87,7 +97,7 @@ def cast(
         return NO_CASTS
     source = matrix if isinstance(matrix, Source) else Source(matrix)
     x, options = source.x, (rowwise, columnwise, seed, prior_amax, maxima, measure)
-    if runs_directly(x):
+    if runs_directly(*source) if source.function else runs_directly(x):
         results, maxima = _cast_source(source, scheme, *options)
         return Casts(results[0] if rowwise else None, results[-1] if columnwise else None, maxima)
     parts = list(_cast(x, scheme.key, *options, *source[1:]))

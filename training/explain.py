@@ -14,7 +14,9 @@ from mxtensor.training.recipes import GEMMS, name_of
 from mxtensor.training.state import LayerState, state_of
 
 _FOLDED = "folded: block scales move into the elements, and the GEMMs run as row-scaled FP8"
-_UNKNOWN_PARENT = f"it is in no stock decoder layer of {', '.join(decoder.FAMILIES)}"
+_UNKNOWN_PARENT = (
+    f"it is in no stock decoder layer of {', '.join(decoder.FAMILIES)}, or that was sharded first"
+)
 _NOT_CALLED = (
     "not called so far, unlike other layers: a parent that reads its weight instead of calling it "
     "runs in high precision"

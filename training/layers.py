@@ -23,12 +23,12 @@ class Projected(NamedTuple):
 def linear_forward(self: Any, input: Tensor | Projected) -> Tensor:
     if isinstance(input, Projected):
         return next(y for layer, y in input.outputs if layer is self)
-    y: Tensor = self._mx_state.linear(input, self.weight, self.bias, self.training)
+    y: Tensor = self._mx_state.linear(input, self.weight, self.bias, self)
     return y
 
 
 def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
-    y: Tensor = self._mx_state.linear(x, self.weight.t(), self.bias, self.training)
+    y: Tensor = self._mx_state.linear(x, self.weight.t(), self.bias, self)
     return y
 
 

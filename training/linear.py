@@ -35,6 +35,7 @@ class Call(NamedTuple):
     needs_dgrad: bool
     needs_wgrad: bool
     recomputes_input: bool
+    may_reuse_weight: bool
 
 
 class Gemms(NamedTuple):
@@ -91,7 +92,7 @@ class Gemms(NamedTuple):
                 operators.cast(operators.hadamard(values), scheme, False, True, seed).by_columns,
                 None,
             )
-        cast = reuse.cast if operand == WEIGHT else operators.cast
+        cast = reuse.cast if operand == WEIGHT and self.call.may_reuse_weight else operators.cast
         return cast(matrix, scheme, rowwise, columnwise, seed, None, maxima, measure)
 
     def forward(

@@ -75,7 +75,7 @@ def _project(self: Any, query: Tensor, key: Tensor, value: Tensor) -> list[Tenso
         return (
             F.linear(x, weight, bias)
             if state is None
-            else state.linear(x, weight, bias, self.training, projection)
+            else state.linear(x, weight, bias, self, projection)
         )
 
     if self.in_proj_weight is None:

@@ -5,8 +5,10 @@ the casts last no longer than a `with` block, and any optimizer step or load dro
 """
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -20,8 +22,15 @@ from mxtensor.quant_kernels import operators
 from mxtensor.quant_kernels.operators import Casts
 from mxtensor.quant_kernels.scheme import Scheme
 
+
+@dataclass
+class _Scope:
+    blocks: int = 0
+    is_stale: bool = False
+
+
 # Process-wide, because CUDA's backward runs on a thread of its own.
-_open_blocks: list[None] = []
+_scope = _Scope()
 _by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, Casts]]]
 _by_storage = weakref.WeakKeyDictionary()
 
@@ -33,24 +42,34 @@ def reuse_weight_casts() -> Iterator[None]:
     An optimizer step, `load_state_dict` or an in-place change makes the next call cast anew.
     A write through `.data` is invisible: make it outside the block.
     """
-    _open_blocks.append(None)
+    _watch_optimizers()
+    _scope.blocks += 1
     try:
-        with register_optimizer_step_pre_hook(forget), register_optimizer_step_post_hook(forget):
-            yield
+        yield
     finally:
-        _open_blocks.pop()
-        forget()
+        _scope.blocks -= 1
+        _by_storage.clear()
 
 
 def forget(*_: object) -> None:
-    if not torch.compiler.is_compiling():
-        _by_storage.clear()
+    """Only sets a flag, which a compiled optimizer step can do too."""
+    _scope.is_stale = True
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    """Once and for good: each change of the hooks would make a compiled step compile again."""
+    register_optimizer_step_pre_hook(forget)
+    register_optimizer_step_post_hook(forget)
 
 
 def cast(weight: Any, scheme: Scheme, rowwise: bool, columnwise: bool, *options: Any) -> Casts:
     """`operators.cast`, or its result for the same weight earlier in the block."""
-    if torch.compiler.is_compiling() or not _open_blocks or not _is_reusable(weight, scheme):
+    if torch.compiler.is_compiling() or not _scope.blocks or not _is_reusable(weight, scheme):
         return operators.cast(weight, scheme, rowwise, columnwise, *options)
+    if _scope.is_stale:
+        _by_storage.clear()
+        _scope.is_stale = False
     view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     # What is made under inference mode can't be saved for a backward.
     key = view, scheme, rowwise, columnwise, options[-1], torch.is_inference_mode_enabled()

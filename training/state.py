@@ -52,7 +52,7 @@ class LayerState:
         ]
 
     def linear(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, training: bool, projection: int = 0
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int = 0
     ) -> Tensor:
         """`F.linear`, with its GEMMs quantized."""
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
@@ -65,7 +65,7 @@ class LayerState:
             )
         differentiable = torch.is_grad_enabled()
         needs = differentiable and x.requires_grad, differentiable and weight.requires_grad
-        call, history, priors = self.begin(x.dtype, x.device, weight, needs, training, projection)
+        call, history, priors = self.begin(x.dtype, x.device, weight, needs, module, projection)
         matrix = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x[None]
         y: Tensor = QuantizedLinear.apply(
             matrix, weight, bias if bias is None else bias.to(call.dtype), history, priors, call
@@ -80,7 +80,7 @@ class LayerState:
         device: torch.device,
         weight: Tensor,
         needs: tuple[bool, bool],
-        training: bool,
+        module: nn.Module,
         projection: int = 0,
     ) -> tuple[Call, Tensor | None, Tensor | None]:
         """The call for an input of this dtype and device, its history and its prior maxima.
@@ -88,12 +88,14 @@ class LayerState:
         `needs` says whether the input and the weight need gradients.
         """
         dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
-        call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input)
+        # FSDP refills a gathered weight unseen, and holding its casts would undo the sharding.
+        reuses = "_is_fsdp_managed_module" not in module.__dict__
+        call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input, reuses)
         if backend != selection.AUTO:
             _check_forced_backend(call, device)
         if not torch.compiler.is_compiling():
             self.has_run = True
-        if self.histories and training:
+        if self.histories and module.training:
             return call, *self._delayed(projection, device)
         return call, None, None
 

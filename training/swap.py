@@ -9,6 +9,7 @@ from types import MethodType
 from typing import Any
 
 from torch import nn
+from torch.nn.modules import module as _global
 
 # accelerate's hooks call the first, and leave the second behind when they are removed.
 _BOUND_FORWARDS = ("_old_forward", "forward")
@@ -63,6 +64,10 @@ def is_intercepted(module: nn.Module) -> bool:
         or module._backward_pre_hooks
         or module._backward_hooks
         or "forward" in module.__dict__
+        or _global._global_forward_pre_hooks
+        or _global._global_forward_hooks
+        or _global._global_backward_pre_hooks
+        or _global._global_backward_hooks
     )
 
 

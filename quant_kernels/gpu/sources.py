@@ -164,9 +164,8 @@ def read_tile(
         normed, _ = standardize(x, inputs.statistics, row, rows, F)
         weight = load_line(inputs.weight, column, columns, 1.0)
         bias = load_line(inputs.bias, column, columns, 0.0)
-        x = scale_and_shift(normed, weight, bias, inputs, F)
-        if F.name == "layer_norm":
-            x = tl.where((row < rows)[:, None] & (column < columns)[None, :], x, 0.0)
+        y = scale_and_shift(normed, weight, bias, inputs, F)
+        x = tl.where((row < rows)[:, None] & (column < columns)[None, :], y, 0.0)
     elif F.name != "":
         value, _ = activate(x, F)
         x = rounded_like(value, inputs.x)

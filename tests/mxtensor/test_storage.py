@@ -64,6 +64,17 @@ def test_export(cast, strict):
     assert_same(program.run_decompositions().module()(ids), model(ids))
 
 
+def test_export_of_a_model_that_holds_no_quantized_tensor():
+    class Rounding(torch.nn.Module):
+        def forward(self, x):
+            return mx.to_mx(x).dequantize(torch.float16)
+
+    x = varied(5, 64)
+    program = torch.export.export(Rounding(), (x,))
+    assert_same(program.module()(x), Rounding()(x))
+    assert_same(program.run_decompositions().module()(x), Rounding()(x))
+
+
 @pytest.mark.parametrize("strict", [True, False])
 def test_export_of_a_model_that_casts(strict):
     class Dynamic(Frozen):

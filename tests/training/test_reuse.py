@@ -5,6 +5,8 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import mxtensor as mx
 from tests.helpers import RECIPES, assert_same, varied
@@ -37,8 +39,14 @@ def replace_data(model):
         parameter.data = parameter.data * 2
 
 
+def compiled_step(model):
+    optimizer = torch.optim.AdamW(model.parameters(), 0.1, fused=True)
+    torch.compile(lambda: optimizer.step(), backend="eager")()
+
+
 CHANGES = {
     "fused AdamW": lambda model: torch.optim.AdamW(model.parameters(), 0.1, fused=True).step(),
+    "compiled AdamW": compiled_step,
     "SGD": lambda model: torch.optim.SGD(model.parameters(), 0.1).step(),
     "load": lambda model: model.load_state_dict(model_for().state_dict()),
     "assigning load": lambda model: model.load_state_dict(model_for().state_dict(), assign=True),
@@ -71,3 +79,19 @@ def test_nothing_outlives_the_block_or_leaks_from_inference_mode():
     with mx.reuse_weight_casts():
         assert_same(step(model, *batch), want)
         assert_same(step(model, *batch, torch.compile(model, backend="aot_eager")), want)
+
+
+def test_weights_that_fsdp_gathers_are_not_reused():
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        mesh, x = init_device_mesh("cpu", (1,)), varied(20, 128)
+        model = fully_shard(model_for(), mesh=mesh, reshard_after_forward=True)
+        with torch.no_grad():
+            with mx.reuse_weight_casts():
+                model(x)
+                model[0].weight.mul_(3)
+                got = model(x)
+            assert_same(got, model(x))
+    finally:
+        torch.distributed.destroy_process_group()

@@ -12,7 +12,13 @@ from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import make_scheme
 from mxtensor.quant_kernels.sources import Source
 from mxtensor.training.fuser.modules import FusibleOperation
-from mxtensor.training.fuser.operation import Context, Operation, as_matrix, with_rows_of
+from mxtensor.training.fuser.operation import (
+    Context,
+    Operation,
+    as_matrix,
+    saved_by_forward,
+    with_rows_of,
+)
 
 _MXFP8 = make_scheme(FORMATS["mxfp8"], (1, 32), "rceil")
 _GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
@@ -66,9 +72,7 @@ class Activation(Operation):
         return Activated(self._function, self._gated, inputs).source()
 
     def _saved(self, ctx: Context) -> Activated:
-        if not ctx.saved:
-            raise RuntimeError(f"a fusion did not save the input of operation {ctx.name}")
-        return Activated(self._function, self._gated, ctx.saved)
+        return Activated(self._function, self._gated, saved_by_forward(ctx))
 
     def _output_shape(self, shape: tuple[int, ...], name: str) -> tuple[int, ...]:
         if not shape or (self._gated and (shape[-1] % 2 or not shape[-1])):

@@ -13,7 +13,13 @@ from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, parse_scheme
 from mxtensor.quant_kernels.sources import Source
 from mxtensor.training.fuser.modules import FusibleOperation
-from mxtensor.training.fuser.operation import Context, as_matrix, check_features, present
+from mxtensor.training.fuser.operation import (
+    Context,
+    as_matrix,
+    check_features,
+    present,
+    saved_by_forward,
+)
 from mxtensor.training.recipes import Cast, as_cast, scheme_of
 
 
@@ -60,13 +66,15 @@ class Dropout(_KeepsShape, nn.Dropout):
 
     def op_forward(self, ctx: Context, x: Tensor) -> Tensor:
         if not self.training or self.p == 0:
+            ctx.saved = None, 1.0
             return x
         y, mask = torch.native_dropout(x, self.p, True)
         ctx.saved = mask, 0.0 if self.p == 1 else 1 / (1 - self.p)
         return y
 
     def op_backward(self, ctx: Context, grad: Tensor) -> Tensor:
-        return torch.ops.aten.native_dropout_backward(grad, *ctx.saved) if ctx.saved else grad
+        mask, scale = saved_by_forward(ctx)
+        return grad if mask is None else torch.ops.aten.native_dropout_backward(grad, mask, scale)
 
 
 class ConstantScale(_KeepsShape):
@@ -98,11 +106,11 @@ class Reshape(FusibleOperation):
             raise ValueError(f"Reshape takes sizes, at most one of them -1; got {self.shape}")
 
     def op_forward(self, ctx: Context, x: Tensor) -> Tensor:
-        ctx.saved = tuple(x.shape)
+        ctx.saved = (tuple(x.shape),)
         return x.reshape(self.shape)
 
     def op_backward(self, ctx: Context, grad: Tensor) -> Tensor:
-        return grad.reshape(ctx.saved)
+        return grad.reshape(saved_by_forward(ctx)[0])
 
     def extra_repr(self) -> str:
         return str(self.shape)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from mxtensor.quant_kernels import sources
 from mxtensor.training import layers, swap
 from mxtensor.training.fuser import fusions as _fusions  # noqa: F401 (registers the rules)
-from mxtensor.training.fuser import rotary
+from mxtensor.training.fuser import rotary, rules
 from mxtensor.training.fuser.activations import Activation
 from mxtensor.training.fuser.basic import AddExtraInput, MakeExtraOutput
 from mxtensor.training.fuser.linear import Projection
@@ -33,6 +33,8 @@ _ROLES = {
 _SILUS = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _ADD, _BRANCH = AddExtraInput(), MakeExtraOutput()
+# The rules that users add later are written for public operations, not for these.
+_BUILT_IN = rules.Rules(*map(list, rules.RULES))
 
 
 class _StockNorm(Norm):
@@ -72,7 +74,7 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
         norm, projections = _StockNorm(self.input_layernorm), _StockProjections(attention, QKV)
         ops: list[Operation] = [_BRANCH, norm, projections]
         names = ["residual", "input_layernorm", "self_attn"]
-        *outputs, residual = run(ops, names, hidden_states)
+        *outputs, residual = run(ops, names, hidden_states, (), _BUILT_IN)
         pairs = tuple(zip(projections.named.values(), outputs, strict=True))
         normed = layers.Projected(hidden_states.shape, pairs)
     else:
@@ -86,7 +88,7 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
     ops += _StockProjections(mlp, GATE_UP), _StockSwiGLU(self._mx_low_memory)
     ops += [_StockProjections(mlp, ["down_proj"])]
     names = ["add", "residual", "post_attention_layernorm", "mlp", "mlp.act_fn", "mlp.down_proj"]
-    y, residual = run(ops, names, attended, [residual])
+    y, residual = run(ops, names, attended, [residual], _BUILT_IN)
     return residual + y
 
 
@@ -99,7 +101,7 @@ def _attention_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
-    return run([_StockNorm(self)], ["RMSNorm"], hidden_states)[0]
+    return run([_StockNorm(self)], ["RMSNorm"], hidden_states, (), _BUILT_IN)[0]
 
 
 _FORWARDS: dict[str, Any] = {

@@ -20,6 +20,7 @@ from mxtensor.training.fuser.operation import (
     as_matrix,
     check_features,
     present,
+    saved_by_forward,
     with_rows_of,
 )
 from mxtensor.training.linear import GRAD, INPUT, WEIGHT, Gemms, either, start_gemms
@@ -68,7 +69,7 @@ class Projection(Operation):
         for prefix, layer in self._layers().items():
             state, weight = state_of(layer) or _UNQUANTIZED, ctx.parameters[f"{prefix}weight"]
             needs = ctx.needs_input_grad, ctx.needs_grad(f"{prefix}weight")
-            call, _, priors = state.begin(dtype, device, weight, needs, layer.training)
+            call, _, priors = state.begin(dtype, device, weight, needs, layer)
             all_gemms.append(start_gemms(call, priors, device))
         return all_gemms
 
@@ -177,9 +178,7 @@ class Projection(Operation):
 
 
 def held_layers(ctx: Context) -> tuple[HeldLayer, ...]:
-    if not ctx.saved:
-        raise RuntimeError(f"a fusion did not call op_forward of operation {ctx.name}")
-    return tuple(ctx.saved[1:])
+    return tuple(saved_by_forward(ctx)[1:])
 
 
 def input_reader(all_gemms: list[Gemms]) -> Gemms:

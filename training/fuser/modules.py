@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mxtensor.training import swap
 from mxtensor.training.fuser import rules
-from mxtensor.training.fuser.operation import Operation
+from mxtensor.training.fuser.operation import Operation, check_features
 from mxtensor.training.fuser.run import run
 
 Named = tuple[str, Any]
@@ -78,6 +78,7 @@ class Sequential(nn.Sequential):
             elif any(isinstance(leaf, Operation) and leaf.gives_extra_output for leaf in inner):
                 x, *given = segment[0][1](x, *taken)
             else:
+                _check_plain_linear(segment[0], x)
                 x, given = segment[0][1](x, *taken), []
             extra_outputs += given
         return (x, *extra_outputs) if extra_outputs else x
@@ -86,8 +87,8 @@ class Sequential(nn.Sequential):
         """What fuses under the rules as they stand, if the input needs a gradient."""
         segments = _segments(_leaves(self, ""))
         return FusionPlan(
-            forward=tuple(_steps(segments, rules.FORWARD_RULES)),
-            backward=tuple(_steps(segments, rules.BACKWARD_RULES))[::-1],
+            forward=tuple(_steps(segments, rules.RULES.forward)),
+            backward=tuple(_steps(segments, rules.RULES.backward))[::-1],
         )
 
     # The base class would give a plain `nn.Sequential`, which fuses nothing.
@@ -146,6 +147,12 @@ def _steps(segments: list[list[Named]], table: list[rules.Rule]) -> Iterator[Ste
         for span in rules.plan(ops, names, table if _is_fusible(ops[0]) else []):
             fusion = None if span.fusion is None else span.fusion.name
             yield Step(operations=names[span.start : span.stop], fusion=fusion)
+
+
+def _check_plain_linear(named: Named, x: Any) -> None:
+    name, module = named
+    if _is_only(module, nn.Linear) and isinstance(x, Tensor) and not x.is_nested:
+        check_features(tuple(x.shape), module.weight.shape[1], name)
 
 
 def _check_extra_inputs(leaves: Sequence[Named], count: int) -> None:

@@ -15,6 +15,7 @@ from mxtensor.training.fuser.operation import (
     as_matrix,
     check_features,
     present,
+    saved_by_forward,
     with_rows_of,
 )
 
@@ -56,7 +57,7 @@ class Norm(Operation):
     def _backward(
         self, ctx: Context, grad: Tensor | tuple[Tensor, ...], residual_grad: Tensor | None
     ) -> Tensor:
-        (source,), grads = ctx.saved, grad if isinstance(grad, tuple) else (grad,)
+        (source,), grads = saved_by_forward(ctx), grad if isinstance(grad, tuple) else (grad,)
         residual_grad = None if residual_grad is None else as_matrix(residual_grad)
         matrices = [as_matrix(addend) for addend in grads]
         x_grad, *sums = fused_operators.norm_backward(matrices, residual_grad, source)

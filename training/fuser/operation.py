@@ -48,6 +48,14 @@ class Operation:
         return None
 
 
+def saved_by_forward(ctx: Context) -> Any:
+    if not ctx.saved:
+        raise RuntimeError(
+            f"a forward fusion saved nothing for the backward of operation {ctx.name}"
+        )
+    return ctx.saved
+
+
 def present(**tensors: Tensor | None) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 

@@ -23,8 +23,15 @@ class Fusion:
 Rule = Callable[[Sequence[Any]], Fusion | None]
 AnyRule = TypeVar("AnyRule", bound=Rule)
 
-FORWARD_RULES: list[Rule] = []
-BACKWARD_RULES: list[Rule] = []
+
+class Rules(NamedTuple):
+    """Newest first."""
+
+    forward: list[Rule]
+    backward: list[Rule]
+
+
+RULES = Rules([], [])
 
 
 def register_forward_rule(rule: AnyRule) -> AnyRule:
@@ -32,18 +39,18 @@ def register_forward_rule(rule: AnyRule) -> AnyRule:
 
     The newest rule has the first pick. Works as a decorator.
     """
-    return _register(rule, FORWARD_RULES)
+    return _register(rule, RULES.forward)
 
 
 def register_backward_rule(rule: AnyRule) -> AnyRule:
     """As `register_forward_rule`, for the backward. The operations are still in forward order."""
-    return _register(rule, BACKWARD_RULES)
+    return _register(rule, RULES.backward)
 
 
 def unregister_rule(rule: Rule) -> None:
-    if rule not in FORWARD_RULES + BACKWARD_RULES:
+    if rule not in RULES.forward + RULES.backward:
         raise ValueError(f"{rule!r} is not a registered rule")
-    for rules in FORWARD_RULES, BACKWARD_RULES:
+    for rules in RULES:
         rules[:] = [other for other in rules if other != rule]
 
 

@@ -11,7 +11,7 @@ from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.fuser import rules
 from mxtensor.training.fuser.operation import Context, Operation
-from mxtensor.training.fuser.rules import Span
+from mxtensor.training.fuser.rules import Fusion, Rules, Span
 from mxtensor.training.linear import refuse_second_derivative
 from mxtensor.training.state import check_input
 
@@ -41,7 +41,11 @@ class _Segment(NamedTuple):
 
 
 def run(
-    ops: Sequence[Operation], names: Sequence[str], x: Tensor, extras: Sequence[Tensor] = ()
+    ops: Sequence[Operation],
+    names: Sequence[str],
+    x: Tensor,
+    extras: Sequence[Tensor] = (),
+    table: Rules = rules.RULES,
 ) -> tuple[Tensor, ...]:
     """The last operation's outputs, then the extra outputs."""
     given: list[Tensor] = []
@@ -75,8 +79,8 @@ def run(
         slots.append(_Slot(op, name, parameters, extra, needs_input_grad, needed))
         first = min(first, index) if any(needs) else first
 
-    forward = rules.plan(ops, names, rules.FORWARD_RULES)
-    backward = rules.plan(ops, names, rules.BACKWARD_RULES, first)
+    forward = rules.plan(ops, names, table.forward)
+    backward = rules.plan(ops, names, table.backward, first)
     segment = _Segment(tuple(slots), tuple(needs), first, tuple(forward), tuple(backward))
     outputs: tuple[Tensor, ...] = _Fused.apply(segment, *tensors)
     return tuple(without_backward(y, tensors) for y in outputs) if is_exporting() else outputs
@@ -100,7 +104,12 @@ class _Fused(torch.autograd.Function):
         node.save_for_backward(*[leaf for leaf in leaves if isinstance(leaf, Tensor)])
         node.constants = [(None if isinstance(leaf, Tensor) else (leaf,)) for leaf in leaves]
         node.segment, node.layout, node.inputs = segment, layout, inputs
-        extras = [ctx.extra for ctx in contexts if ctx.op.gives_extra_output]
+        node.shapes = [tuple(tensor.shape) for tensor in tensors]
+        givers = [ctx for ctx in contexts if ctx.op.gives_extra_output]
+        for ctx in givers if torch.compiler.is_compiling() else ():
+            # A compiled graph drops the gradient of an output that aliases another.
+            ctx.extra = ctx.extra.clone()
+        extras = [ctx.extra for ctx in givers]
         early = contexts[: segment.first]
         node.mark_non_differentiable(*[ctx.extra for ctx in early if ctx.op.gives_extra_output])
         return (*x, *extras) if isinstance(x, tuple) else (x, *extras)
@@ -130,9 +139,8 @@ class _Fused(torch.autograd.Function):
             found = [(place, ctx.grads.get(key), key) for key, place in slot.parameters]
             found += [] if slot.extra is None else [(slot.extra, ctx.extra, "extra input")]
             for place, grad, key in found:
-                if segment.needs[place] and grad is None:
-                    raise RuntimeError(f"operation {ctx.name} gave no gradient for its {key}")
                 if segment.needs[place]:
+                    _check_result(grad, node.shapes[place], None, [ctx], f"{key} gradient")
                     grads[place] = grad if grads[place] is None else grads[place] + grad
         return None, *grads
 
@@ -145,10 +153,10 @@ def _forward(span: Span, contexts: list[Context], x: Any) -> Any:
         y = contexts[0].op.op_forward(contexts[0], x)
     else:
         y = span.fusion.run(contexts, x)
-    _check_result(y, shape, span, contexts, "output")
+    _check_result(y, shape, span.fusion, contexts, "output")
     for ctx in contexts:
         if ctx.op.gives_extra_output:
-            _check_result(ctx.extra, None, span, [ctx], "extra output")
+            _check_result(ctx.extra, None, span.fusion, [ctx], "extra output")
     return y
 
 
@@ -162,12 +170,18 @@ def _backward(span: Span, contexts: list[Context], grad: Any, given: Any) -> Any
         ctx.saved = ()
     if not contexts[0].needs_input_grad:
         return None
-    _check_result(grad, None if given is None else given[0], span, contexts, "input gradient")
+    _check_result(
+        grad, None if given is None else given[0], span.fusion, contexts, "input gradient"
+    )
     return grad.to(given[1]) if given is not None and isinstance(grad, Tensor) else grad
 
 
 def _check_result(
-    result: Any, shape: tuple[int, ...] | None, span: Span, contexts: list[Context], what: str
+    result: Any,
+    shape: tuple[int, ...] | None,
+    fusion: Fusion | None,
+    contexts: list[Context],
+    what: str,
 ) -> None:
     # Layers that share an input give a tuple of outputs, and of addends for its gradient.
     if isinstance(result, tuple) and any(ctx.op._passes_tuples for ctx in contexts):
@@ -178,6 +192,6 @@ def _check_result(
         problem = f"shape {tuple(result.shape)}, not {shape}"
     else:
         return
-    fusion = "" if span.fusion is None else f"fusion {span.fusion.name!r} of "
+    within = "" if fusion is None else f"fusion {fusion.name!r} of "
     names = ", ".join(ctx.name for ctx in contexts)
-    raise RuntimeError(f"the {what} of {fusion}operation {names} is {problem}")
+    raise RuntimeError(f"the {what} of {within}operation {names} is {problem}")

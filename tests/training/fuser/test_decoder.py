@@ -153,6 +153,20 @@ def test_hooks_and_wrappers_added_later_are_not_bypassed():
     assert worst_error(*map(step, models)) < 2e-3
 
 
+def test_global_hooks_are_not_bypassed_and_users_rules_do_not_apply():
+    def double(module, args, y):
+        return 2 * y if isinstance(module, nn.Linear) and args[0].ndim == 3 else None
+
+    models = pair(stock(layers=1))
+    with nn.modules.module.register_module_forward_hook(double):
+        assert worst_error(*map(step, models)) < 2e-3
+    rule = mx.ops.register_forward_rule(lambda operations: "broken")
+    try:
+        assert worst_error(*map(step, models)) < 2e-3
+    finally:
+        mx.ops.unregister_rule(rule)
+
+
 def test_a_replaced_rotary_embedding_is_respected(monkeypatch):
     module = transformers.models.llama.modeling_llama
     monkeypatch.setattr(module, "apply_rotary_pos_emb", lambda q, k, cos, sin: (q, -k))
@@ -177,7 +191,7 @@ probe                               mxfp8          emulated  emulated  emulated 
 [1] cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
 [2] layer by layer: it reads attention's output; cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
 [3] layer by layer: act_fn has hooks or is not SiLU; cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
-[4] layer by layer: it is in no stock decoder layer of Llama, Mistral, Qwen2, Qwen3; cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
+[4] layer by layer: it is in no stock decoder layer of Llama, Mistral, Qwen2, Qwen3, or that was sharded first; cuBLAS needs an NVIDIA GPU of sm_89 or later, not cpu
 8 of 9 layers converted""",
     )
 

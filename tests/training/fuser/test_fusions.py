@@ -10,10 +10,12 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 from torch import nn
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
 from mxtensor import ops
+from mxtensor.quant_kernels import operators
 from tests.helpers import RECIPES, assert_same, matmuls, varied
 from tests.training.fuser.steps import (
     fused_against_unfused,
@@ -60,9 +62,10 @@ def test_each_activation_in_a_chain(activation, device):
 
 @pytest.mark.parametrize("base", ["mxfp8_folded", "float8_delayed"])
 @pytest.mark.parametrize("kept", [("forward",), ("dgrad",), ("wgrad",), ("dgrad", "wgrad")])
-def test_gemms_in_high_precision(base, kept):
+def test_gemms_in_high_precision(base, kept, device):
     recipe = dataclasses.replace(mx.Recipe.named(base), high_precision=kept)
-    assert fused_against_unfused(mlp(recipe), inputs()) == 0
+    xs = inputs(device=device, dtype=torch.bfloat16)
+    assert fused_against_unfused(in_bf16(mlp(recipe), device), xs) <= TOLERANCE[device]
 
 
 @pytest.mark.parametrize("recipe", ["mxfp8_folded", "mxfp4"])
@@ -157,6 +160,28 @@ def test_the_other_operations_compile():
 
     xs, compiled = inputs(1), torch.compile(run, fullgraph=True, backend="aot_eager")
     assert_same(step(model, xs, compiled), step(model, xs, run))
+
+
+@pytest.mark.parametrize("last", [[], [ops.MakeExtraOutput()], [ops.Reshape([-1])]], ids=str)
+def test_compiled_outputs_that_alias_each_other_keep_their_gradients(last):
+    model, xs = ops.Sequential(ops.Linear(72, 72), ops.MakeExtraOutput(), *last), inputs(1)
+    compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
+    assert_same(step(model, xs, compiled), step(model, xs))
+
+
+def test_export():
+    model = ops.Sequential(ops.RMSNorm(72), ops.Quantize(), ops.Linear(72, 64), ops.SwiGLU())
+    xs = tuple(inputs(1))
+    assert_same(torch.export.export(model, xs).module()(*xs), model(*xs))
+
+
+def test_a_pending_collective_is_never_handed_to_a_kernel(monkeypatch):
+    x = torch.ones(4)
+    pending = AsyncCollectiveTensor(x)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True, raising=False)
+    assert operators.runs_directly(x, "silu", None, [x])
+    assert not operators.runs_directly(x, "silu", pending)
+    assert not operators.runs_directly(x, [x, pending])
 
 
 @pytest.mark.parametrize("recipe", ["mxfp4", "float8_delayed"])

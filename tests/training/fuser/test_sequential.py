@@ -137,10 +137,20 @@ def test_a_broken_rule_is_named(register, register_rule, result, message):
         step(ops.Sequential(ops.ReLU(), ops.Bias(8)), [varied(3, 8)])
 
 
+@pytest.mark.parametrize(
+    "op", [ops.Dropout(), ops.RMSNorm(8), ops.GELU(), ops.Linear(8, 8)], ids=str
+)
+def test_a_fusion_that_saves_nothing_is_an_error(register, op):
+    fusion = ops.Fusion(name="lazy", length=1, run=lambda _, x: x + 0)
+    register(ops.register_forward_rule, lambda _: fusion)
+    with pytest.raises(RuntimeError, match=f"saved nothing .* operation {type(op).__name__}"):
+        step(op, [varied(3, 8)])
+
+
 def test_a_forgotten_gradient_is_an_error(register):
     fusion = ops.Fusion(name="lazy", length=1, run=lambda _, grad: grad)
     register(ops.register_backward_rule, lambda _: fusion)
-    with pytest.raises(RuntimeError, match="operation Bias gave no gradient for its bias"):
+    with pytest.raises(RuntimeError, match="bias gradient of operation Bias is NoneType"):
         step(ops.Bias(8), [varied(3, 8)])
 
 
@@ -151,6 +161,7 @@ def test_a_forgotten_gradient_is_an_error(register):
         ([ops.Linear(64, 32, False), ops.Bias(1)], [], r"1 \(Bias\) takes 1 features"),
         ([ops.SwiGLU(), ops.LayerNorm(64)], [], r"1 \(LayerNorm\) takes 64 features"),
         ([ops.Linear(64, 33), ops.SwiGLU()], [], r"1 \(SwiGLU\) takes an even number"),
+        ([ops.Linear(64, 32), nn.Linear(64, 8)], [], r"1 \(Linear\) takes 64 features"),
         ([ops.Reshape((5, -1))], [], r"0 \(Reshape\) can't give shape"),
         ([ops.ReLU(), ops.AddExtraInput()], [], r"1 \(AddExtraInput\) lacks its extra input"),
         ([ops.ReLU()], [torch.ones(3, 64)], "got 1 extra inputs, but none is taken"),
