@@ -20,10 +20,11 @@ SUITES = {
     "blockwise": blocks.blockwise,
     "fused": fused.block,
     "llama": fused.stock_llama,
-    "breakdown": breakdown.run,
     "shapes": blocks.other_shapes,
     "host": layers.host_time,
     "crossover": layers.crossover,
+    # Last, because the profiler slows every later launch.
+    "breakdown": breakdown.run,
 }
 
 

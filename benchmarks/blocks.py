@@ -97,17 +97,19 @@ def setup(shape: Shape) -> tuple[Block, Tensor, Tensor]:
         return Block(shape).bfloat16(), x.requires_grad_(), torch.randn_like(x)
 
 
-def race(steps: Mapping[str, Step], **labels: object) -> Iterator[Row]:
+def race(
+    steps: Mapping[str, Step], repeats: int = 5, limit: float = 0.25, **labels: object
+) -> Iterator[Row]:
     """The first is the baseline, for results, speed and memory."""
     baseline = next(iter(steps))
     torch._dynamo.config.recompile_limit = 64
     want = steps[baseline]()
     errors = {
-        name: checked_error(name, step(), want, 0.6 if "fp4" in name else 0.25)
+        name: checked_error(name, step(), want, 0.6 if "fp4" in name else limit)
         for name, step in steps.items()
     }
     held = {name: step.held_mib() for name, step in steps.items()}
-    times = milliseconds(steps, repeats=7)
+    times = milliseconds(steps, repeats)
     for name, time in times.items():
         yield labels | {
             "contender": name,

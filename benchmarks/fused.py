@@ -56,7 +56,7 @@ class FusedBlock(nn.Module):
 
 
 class Llama(nn.Module):
-    """Two decoder layers and the final norm, without the embedding and the head."""
+    """Eight decoder layers and the final norm, without the embedding and the head."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -65,7 +65,7 @@ class Llama(nn.Module):
             intermediate_size=shape.hidden,
             num_attention_heads=shape.width // HEAD_SIZE,
             num_key_value_heads=shape.kv_width // HEAD_SIZE,
-            num_hidden_layers=2,
+            num_hidden_layers=8,
             max_position_embeddings=shape.context,
             vocab_size=8,
         )
@@ -114,8 +114,9 @@ def llama_steps() -> dict[str, Step]:
 
 
 def block() -> Iterator[Row]:
-    return race(block_steps())
+    return race(block_steps(), repeats=10)
 
 
 def stock_llama() -> Iterator[Row]:
-    return race(llama_steps())
+    # Errors add up over random layers; a wrong kernel would give 1 or more.
+    return race(llama_steps(), repeats=2, limit=0.6)

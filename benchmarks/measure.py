@@ -10,11 +10,11 @@ Row = dict[str, object]
 Work = Callable[[], object]
 
 
-def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 3) -> dict[str, float]:
-    """The median time of each. They take turns, so that clock drift hits all alike."""
+def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 4) -> dict[str, float]:
+    """The median time of each. They take turns, there and back, so that drift hits all alike."""
     times: dict[str, list[float]] = {name: [] for name in works}
-    for _ in range(rounds):
-        for name, work in works.items():
+    for turn in range(rounds):
+        for name, work in list(works.items())[:: -1 if turn % 2 else 1]:
             work()
             marks = [torch.cuda.Event(enable_timing=True) for _ in range(repeats + 1)]
             marks[0].record()

@@ -1,9 +1,6 @@
 """The fused kernels as `torch.library` operators. `fused_reference` defines their results."""
 
-import contextlib
-import importlib
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +13,7 @@ from mxtensor.quant_kernels.operators import (
     cast_backend,
     define_operator,
     empty_maxima,
+    kernels_for,
     take_packed,
 )
 from mxtensor.quant_kernels.packed import Packed
@@ -102,9 +100,10 @@ def _gradient_layout(source: Source, joined: bool) -> tuple[int, int]:
     return (1, inputs * columns) if joined else (inputs, columns)
 
 
-@contextlib.contextmanager
-def _running(op: str, role: str, x: Tensor, *schemes: Scheme | None) -> Iterator[ModuleType]:
-    """Trace a kernel, and choose between Triton and the reference."""
+def _launch(
+    op: str, role: str, x: Tensor, schemes: Sequence[Scheme | None], *arguments: Any
+) -> Any:
+    """Run and trace a kernel: Triton's where it can, otherwise the reference."""
     backend, reason = cast_backend(x.device)
     if backend == "triton" and (x.dtype == torch.float64 or not x.numel()):
         backend, reason = "reference", "the fused kernels take no fp64 or empty tensors"
@@ -119,22 +118,17 @@ def _running(op: str, role: str, x: Tensor, *schemes: Scheme | None) -> Iterator
         )
 
     with record(describe):
-        yield (
-            importlib.import_module("mxtensor.quant_kernels.gpu")
-            if backend == "triton"
-            else fused_reference
-        )
+        kernels = kernels_for(x.device) if backend == "triton" else fused_reference
+        return getattr(kernels, op)(*arguments)
 
 
 def _wide_empty(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.promote_types(like.dtype, torch.float32))
 
 
-def _run_evaluate(*fields: Any) -> Tensor:
+def _run_evaluate(*fields: Any) -> Any:
     source = Source(*fields)
-    with _running("evaluate", source.function, source.x) as kernels:
-        values: Tensor = kernels.evaluate(source)
-        return values
+    return _launch("evaluate", source.function, source.x, (), source)
 
 
 def _parse_normalize(
@@ -156,8 +150,8 @@ def _run_normalize(*fields: Any) -> list[Tensor]:
     source, residual, eps, scheme, seed, measure = _parse_normalize(*fields)
     role = source.function if residual is None else f"add + {source.function}"
     x = source.x if residual is None else source.x.to(torch.result_type(source.x, residual))
-    with _running("norm", role, x, scheme) as kernels:
-        return list(kernels.normalize(source._replace(x=x), residual, eps, scheme, seed, measure))
+    arguments = source._replace(x=x), residual, eps, scheme, seed, measure
+    return list(_launch("normalize", role, x, [scheme], *arguments))
 
 
 def _fake_normalize(*fields: Any) -> list[Tensor]:
@@ -184,8 +178,7 @@ def _run_norm_backward(
 ) -> list[Tensor]:
     source = Source(x, function, None, weight, bias)
     role = function if residual_grad is None else f"{function} + add"
-    with _running("norm_backward", role, x) as kernels:
-        return list(kernels.norm_backward(grads, residual_grad, source, statistics))
+    return list(_launch("norm_backward", role, x, (), grads, residual_grad, source, statistics))
 
 
 def _fake_norm_backward(x: Tensor, function: str, *rest: Any) -> list[Tensor]:
@@ -204,9 +197,8 @@ def _parse_activation_backward(
 
 def _run_activation_backward(*fields: Any) -> list[Tensor]:
     grad, source, *_, casts, output = arguments = _parse_activation_backward(*fields)
-    schemes = (wanted.scheme for wanted in (casts, output) if wanted)
-    with _running("activation_backward", source.function, grad, *schemes) as kernels:
-        return list(kernels.activation_backward(*arguments))
+    schemes = [wanted.scheme for wanted in (casts, output) if wanted]
+    return list(_launch("activation_backward", source.function, grad, schemes, *arguments))
 
 
 def _fake_activation_backward(*fields: Any) -> list[Tensor]:
@@ -224,10 +216,8 @@ def _fake_activation_backward(*fields: Any) -> list[Tensor]:
     return results + (Packed.empty(grad, output.scheme, columns, rows).tensors() if output else [])
 
 
-def _run_rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Tensor:
-    with _running("rotate", "backward" * transposed, x) as kernels:
-        rotated: Tensor = kernels.rotate(x, cos, sin, transposed)
-        return rotated
+def _run_rotate(x: Tensor, cos: Tensor, sin: Tensor, transposed: bool) -> Any:
+    return _launch("rotate", "backward" * transposed, x, (), x, cos, sin, transposed)
 
 
 _evaluate = define_operator(

@@ -141,7 +141,7 @@ def cast_backend(device: torch.device) -> tuple[str, str]:
 
 
 @functools.cache
-def _kernels(device: torch.device) -> ModuleType:
+def kernels_for(device: torch.device) -> ModuleType:
     if cast_backend(device)[0] == "reference":
         return reference
     return importlib.import_module("mxtensor.quant_kernels.gpu")
@@ -184,14 +184,13 @@ def _cast_source(
         return _event("cast", x.device, x.shape, role=role, formats=(label,))
 
     with record(describe):
-        kernels = _kernels(x.device) if x.numel() else reference
+        kernels = kernels_for(x.device) if x.numel() else reference
         matrix = reference.narrowed(evaluate(source)) if x.dtype == torch.float64 else source
         options = rowwise, columnwise, seed, prior_amax, maxima, measure
         results, measured = kernels.cast(matrix, scheme, *options)
     if prior_amax is not None:
-        # A scale from earlier maxima must still report this tensor's NaN or Inf.
-        finite = measured.isfinite()
-        results = [p._replace(scales=torch.where(finite, p.scales, torch.nan)) for p in results]
+        # A scale from earlier maxima must still report this tensor's NaN or Inf: 0 x Inf is NaN.
+        results = [p._replace(scales=torch.add(p.scales, measured, alpha=0)) for p in results]
     return results, measured
 
 
@@ -230,7 +229,7 @@ def _run_decode(
     packed = Packed(codes, scales, tensor_scale, parse_scheme(scheme), length)
     shape, device = (packed.rows, length), codes.device
     with record(lambda: _event("decode", device, shape, formats=(packed.scheme.label,))):
-        kernels = _kernels(device) if codes.numel() else reference
+        kernels = kernels_for(device) if codes.numel() else reference
         narrow = torch.float32 if dtype == torch.float64 else dtype
         values: Tensor = kernels.decode(packed, narrow, transpose)
         return values.to(dtype)
@@ -251,7 +250,7 @@ def _fake_decode(
 
 def _run_hadamard(x: Tensor) -> Tensor:
     with record(lambda: _event("hadamard", x.device, x.shape)):
-        kernels = _kernels(x.device) if x.numel() else reference
+        kernels = kernels_for(x.device) if x.numel() else reference
         rotated: Tensor = kernels.hadamard(reference.narrowed(x))
         return rotated.to(x.dtype)
 

@@ -44,6 +44,8 @@ class Scheme:
     @functools.cached_property
     def stored(self) -> "Scheme":
         """The scheme of the result, without what only matters while casting."""
+        if not (self.folded or self.stochastic) and self.scale_mode == self.format.scale_modes[0]:
+            return self
         scheme = self.row_scaled() if self.folded else self
         return scheme.replace(stochastic=False, scale_mode=scheme.format.scale_modes[0])
 
@@ -143,7 +145,10 @@ def parse_scheme(key: str) -> Scheme:
     name, block, scale_mode, align, *flags = key.split(",")
     rows, columns = map(int, block.split("x"))
     switches = {flag: flag in flags for flag in _FLAGS}
-    return Scheme(key, FORMATS[name], (rows, columns), scale_mode, int(align), **switches)
+    scheme = Scheme(key, FORMATS[name], (rows, columns), scale_mode, int(align), **switches)
+    # Filled now: a cached property that is first read while compiling breaks the graph.
+    _ = scheme.stored, scheme.outer_block
+    return scheme
 
 
 def checked_scheme(

@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One cast, decode, Hadamard transform or matmul.
+    """One kernel: a cast, decode, Hadamard transform or matmul, or one of the fuser's.
 
     `shapes` are those of the input matrices, `[M, K]` and `[K, N]` for a matmul. `formats` are
     those of a matmul's operands or of a cast's results. `role` is the GEMM of a converted layer,

@@ -29,7 +29,6 @@ _library.impl(
 without_backward = torch.ops.mxtensor.without_backward.default
 
 
-@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """Asked outside the trace: within it, torch 2.11 says yes under `torch.compile` too."""
-    return torch.compiler.is_exporting()
+    """In torch 2.11, `torch.compiler.is_exporting()` says yes under `torch.compile` too."""
+    return torch.compiler._is_exporting_flag

@@ -45,6 +45,14 @@ def raise_maxima(pointer: tl.tensor, amax: tl.tensor, mask: tl.tensor) -> None:
     tl.atomic_max(pointer.to(tl.pointer_type(tl.int32)), bits, mask, sem="relaxed")
 
 
+@triton.jit
+def raise_column_maxima(pointer: tl.tensor, seen: tl.tensor, columns: tl.tensor) -> None:
+    """From a tile of whole rows. Atomics have no vector form, so lanes take adjacent columns."""
+    column = tl.arange(0, seen.shape[1])
+    pointers = tl.max_contiguous(pointer.to(tl.pointer_type(tl.int32)) + column, 1)
+    tl.atomic_max(pointers, as_bits(largest(seen, 0)), column < columns, sem="relaxed")
+
+
 @triton.jit(do_not_specialize=["rows"])
 def amax_kernel(
     inputs: tl.tuple,

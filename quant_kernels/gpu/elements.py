@@ -74,6 +74,17 @@ def round_to(values: tl.tensor, dither: tl.tensor, E: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _code_in_three_binades(magnitude: tl.tensor, E: tl.constexpr) -> tl.tensor:
+    """The bits of 2^23 plus the code, which is the lowest of three lines. Each sum rounds."""
+    STEPS: tl.constexpr = 2.0**E.mantissa_bits
+    LARGEST: tl.constexpr = (1 << (E.bits - 1)) - 1
+    code = tl.minimum(as_bits(tl.fma(magnitude, STEPS, 2.0**23)), 0x4B000000 + LARGEST)
+    code = tl.minimum(as_bits(tl.fma(magnitude, STEPS / 2, 2.0**23 + STEPS)), code)
+    code = tl.minimum(as_bits(tl.fma(magnitude, STEPS / 4, 2.0**23 + 2 * STEPS)), code)
+    return code
+
+
+@triton.jit
 def encode(values: tl.tensor, dither: tl.tensor, E: tl.constexpr) -> tl.tensor:
     """One code per value: uint8 for 8-bit elements, otherwise int32."""
     if E.is_fp8:
@@ -84,9 +95,14 @@ def encode(values: tl.tensor, dither: tl.tensor, E: tl.constexpr) -> tl.tensor:
         # The low byte of a sum this large is the integer, in two's complement.
         return as_bits(round_to(values, dither, E) + 1.5 * 2**23 * E.step).to(tl.uint8)
     else:
-        lowered = as_bits(_round_magnitude(values, dither, E) * E.to_subnormal)
-        sign = (as_bits(values) >> (32 - E.bits)) & (1 << (E.bits - 1))
-        return (lowered >> (23 - E.mantissa_bits)) | sign
+        SIGN: tl.constexpr = 1 << (E.bits - 1)
+        sign = (as_bits(values) >> (32 - E.bits)) & SIGN
+        if dither is None and E.max_exponent == 2:
+            # Subtracted last, where the compiler merges it into the packing sum.
+            return (_code_in_three_binades(tl.abs(values), E) | sign) - 0x4B000000
+        else:
+            lowered = as_bits(_round_magnitude(values, dither, E) * E.to_subnormal)
+            return (lowered >> (23 - E.mantissa_bits)) | sign
 
 
 @triton.jit

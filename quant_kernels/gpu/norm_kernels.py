@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxtensor.quant_kernels.formats import PER_TENSOR
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import raise_maxima
+from mxtensor.quant_kernels.gpu.amax_kernel import raise_column_maxima
 from mxtensor.quant_kernels.gpu.cast_kernel import cast
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
@@ -90,7 +90,7 @@ def norm_kernel(
         if column_maxima_ptr is not None:
             seen = nan_max(seen, tl.abs(y))
     if column_maxima_ptr is not None:
-        raise_maxima(column_maxima_ptr + column, largest(seen, 0), column < columns)
+        raise_column_maxima(column_maxima_ptr, seen, columns)
 
 
 def normalize(

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.amax_kernel import raise_maxima
+from mxtensor.quant_kernels.gpu.amax_kernel import raise_column_maxima
 from mxtensor.quant_kernels.gpu.launch import launch
 from mxtensor.quant_kernels.gpu.quantize import quantize_tile
 from mxtensor.quant_kernels.gpu.scales import largest, nan_max
@@ -49,7 +49,7 @@ def rows_kernel(
         if column_maxima_ptr is not None:
             seen = nan_max(seen, tl.abs(tile))
     if column_maxima_ptr is not None:
-        raise_maxima(column_maxima_ptr + column, largest(seen, 0), column < columns)
+        raise_column_maxima(column_maxima_ptr, seen, columns)
 
 
 def cast_rows(

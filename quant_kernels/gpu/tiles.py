@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from mxtensor.quant_kernels.formats import WHOLE
 from mxtensor.quant_kernels.scheme import Scheme
 
 _LONGEST_WHOLE_ROW = 16384
@@ -49,10 +50,11 @@ _CAST = {
     },
 }
 _FP4_ROWWISE = Tile(16, 256, 2)
+_COMPUTED_COLUMNS = Tile(64, 64, 4)
 _MXFP8_BOTH = Tile(32, 128, 1, registers=168)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
 _LINE_AMAX, _TENSOR_AMAX = Tile(64, 128, 2), Tile(128, 128, 4)
-_ACTIVATION_BACKWARD = {"two passes": Tile(64, 64, 4), "one pass": Tile(32, 64, 2, 8)}
+_ACTIVATION_BACKWARD = {"two passes": Tile(32, 64, 2), "one pass": Tile(32, 64, 1, 8)}
 _LONG_BLOCKS_BACKWARD = Tile(128, 128, 16)
 
 
@@ -68,6 +70,8 @@ def amax_tile(by_line: bool, computed: bool) -> Tile:
 
 
 def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool, computed: bool = False) -> Tile:
+    if computed and columnwise and scheme.block[1] == WHOLE:
+        return _COMPUTED_COLUMNS
     if computed:
         return _spread(cast_tile(scheme, rowwise, columnwise))
     height, side = scheme.block
@@ -121,8 +125,7 @@ def norm_rows(width: int) -> Tile:
 @functools.cache
 def norm_backward_rows(width: int) -> Tile:
     columns = _power_of_two(width)
-    rows = max(4096 // columns, 1)
-    return Tile(rows, columns, min(rows * columns // 512, 16), stages=3)
+    return Tile(max(8192 // columns, 1), columns, 16, stages=3)
 
 
 def pipelined(tile: Tile, streams: Sequence[Tensor]) -> Tile:

@@ -23,7 +23,6 @@ OTHERS = (
     "float8_e4m3,1x128,exact,32",
     "mxfp8,32x32,rceil,32,swizzled",
 )
-TOLERANCE = {torch.float32: 2e-6, torch.float16: 1e-4, torch.bfloat16: 5e-4}
 
 
 class Checker:
@@ -35,7 +34,12 @@ class Checker:
     def close(self, got, want):
         for ours, theirs in zip(got, want, strict=True):
             assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)
-            assert not self.compare or relative_error(ours, theirs) < TOLERANCE[self.dtype]
+            if self.compare and ours.dtype == torch.float32:
+                assert relative_error(ours, theirs) < (2e-6 if self.dtype == ours.dtype else 2e-3)
+            elif self.compare:
+                # They round at the same places, so only a few land on the other side of a tie.
+                assert relative_error(ours, theirs) < torch.finfo(ours.dtype).eps / 2
+                assert ((ours - theirs).abs() > 1e-4).float().mean() < 0.01
 
     def same(self, got, want):
         assert len(got) == len(want)

@@ -34,7 +34,7 @@ _SILUS = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActi
 QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _ADD, _BRANCH = AddExtraInput(), MakeExtraOutput()
 # The rules that users add later are written for public operations, not for these.
-_BUILT_IN = rules.Rules(*map(list, rules.RULES))
+_BUILT_IN = rules.Rules(list(rules.RULES.forward), list(rules.RULES.backward), known={})
 
 
 class _StockNorm(Norm):

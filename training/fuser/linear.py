@@ -28,6 +28,8 @@ from mxtensor.training.recipes import GEMMS, Recipe, as_recipe
 from mxtensor.training.state import LayerState, state_of
 
 _UNQUANTIZED = LayerState(Recipe(high_precision=tuple(GEMMS)), 1, torch.device("meta"))
+_SMALLEST_MEASURED_WEIGHT = 2**23
+"""Below it, collecting column maxima in the forward costs more than a pass for them later."""
 
 
 class HeldInput(NamedTuple):
@@ -102,7 +104,8 @@ class Projection(Operation):
             weight, added = ctx.parameters[f"{prefix}weight"], ctx.parameters.get(f"{prefix}bias")
             added = bias if added is None else added
             added = None if added is None else added.to(gemms.call.dtype)
-            y, maxima = gemms.forward(x, weight, added, gemms.measures(WEIGHT))
+            measure = gemms.measures(WEIGHT) and weight.numel() >= _SMALLEST_MEASURED_WEIGHT
+            y, maxima = gemms.forward(x, weight, added, measure)
             outputs.append(with_rows_of(like, y))
             kept = weight if gemms.call.needs_dgrad else None
             held_layers.append(HeldLayer(gemms, kept, maxima, weight.dtype))

@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+import torch
+
 from mxtensor.training.fuser.operation import Context
 
 
@@ -25,10 +27,19 @@ AnyRule = TypeVar("AnyRule", bound=Rule)
 
 
 class Rules(NamedTuple):
-    """Newest first."""
+    """Newest first. `known` keeps the plans, if the operations' names are enough to fix them."""
 
     forward: list[Rule]
     backward: list[Rule]
+    known: dict[Any, Any] | None = None
+
+    def plans(self, ops: Sequence[Any], names: Sequence[str], first: int) -> Any:
+        """The forward's spans, and the backward's from operation `first` on."""
+        known = {} if torch.compiler.is_compiling() or self.known is None else self.known
+        key = first, *names
+        if key not in known:
+            known[key] = plan(ops, names, self.forward), plan(ops, names, self.backward, first)
+        return known[key]
 
 
 RULES = Rules([], [])
@@ -50,7 +61,7 @@ def register_backward_rule(rule: AnyRule) -> AnyRule:
 def unregister_rule(rule: Rule) -> None:
     if rule not in RULES.forward + RULES.backward:
         raise ValueError(f"{rule!r} is not a registered rule")
-    for rules in RULES:
+    for rules in RULES.forward, RULES.backward:
         rules[:] = [other for other in rules if other != rule]
 
 

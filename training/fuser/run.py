@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.fuser import rules
 from mxtensor.training.fuser.operation import Context, Operation
 from mxtensor.training.fuser.rules import Fusion, Rules, Span
+from mxtensor.training.fuser.saved import put_tensors, take_tensors
 from mxtensor.training.linear import refuse_second_derivative
 from mxtensor.training.state import check_input
 
@@ -36,8 +36,8 @@ class _Segment(NamedTuple):
     slots: tuple[_Slot, ...]
     needs: tuple[bool, ...]
     first: int
-    forward: tuple[Span, ...]
-    backward: tuple[Span, ...]
+    forward: list[Span]
+    backward: list[Span]
 
 
 def run(
@@ -79,9 +79,7 @@ def run(
         slots.append(_Slot(op, name, parameters, extra, needs_input_grad, needed))
         first = min(first, index) if any(needs) else first
 
-    forward = rules.plan(ops, names, table.forward)
-    backward = rules.plan(ops, names, table.backward, first)
-    segment = _Segment(tuple(slots), tuple(needs), first, tuple(forward), tuple(backward))
+    segment = _Segment(tuple(slots), tuple(needs), first, *table.plans(ops, names, first))
     outputs: tuple[Tensor, ...] = _Fused.apply(segment, *tensors)
     return tuple(without_backward(y, tensors) for y in outputs) if is_exporting() else outputs
 
@@ -100,10 +98,10 @@ class _Fused(torch.autograd.Function):
             inputs[span.start] = (tuple(x.shape), x.dtype) if isinstance(x, Tensor) else None
             x = _forward(span, contexts[span.start : span.stop], x)
 
-        leaves, layout = tree_flatten([ctx.saved for ctx in contexts[segment.first :]])
-        node.save_for_backward(*[leaf for leaf in leaves if isinstance(leaf, Tensor)])
-        node.constants = [(None if isinstance(leaf, Tensor) else (leaf,)) for leaf in leaves]
-        node.segment, node.layout, node.inputs = segment, layout, inputs
+        held: list[Tensor] = []
+        node.layout = take_tensors([ctx.saved for ctx in contexts[segment.first :]], held)
+        node.save_for_backward(*held)
+        node.segment, node.inputs = segment, inputs
         node.shapes = [tuple(tensor.shape) for tensor in tensors]
         givers = [ctx for ctx in contexts if ctx.op.gives_extra_output]
         for ctx in givers if torch.compiler.is_compiling() else ():
@@ -117,12 +115,11 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def backward(node: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivative()
-        segment, tensors = node.segment, list(node.saved_tensors)
-        leaves = [tensors.pop(0) if leaf is None else leaf[0] for leaf in node.constants]
+        segment = node.segment
         contexts = [slot.context() for slot in segment.slots]
-        for index, saved in enumerate(tree_unflatten(leaves, node.layout)):
+        for index, saved in enumerate(put_tensors(node.layout, node.saved_tensors)):
             contexts[segment.first + index].saved = saved
-        del leaves, saved
+        del saved
         if not torch.compiler.is_compiling():
             # So that each operation's tensors are freed as soon as its backward is done.
             node.maybe_clear_saved_tensors()

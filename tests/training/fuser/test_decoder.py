@@ -89,13 +89,13 @@ def test_shared_inputs_are_cast_once():
     assert_expected_inline(
         "\n".join(f"{e.op} {e.role}".strip() for e in others),
         """\
-norm rounded_rms_norm
+normalize rounded_rms_norm
 rotate
 rotate
 cast both
-norm add + rounded_rms_norm
+normalize add + rounded_rms_norm
 cast rowwise of silu
-norm rounded_rms_norm
+normalize rounded_rms_norm
 norm_backward rounded_rms_norm
 cast both
 activation_backward silu

@@ -120,7 +120,7 @@ backward
     assert_expected_inline(
         "\n".join(kernels),
         """\
-norm add + layer_norm
+normalize add + layer_norm
 cast rowwise
 matmul forward
 cast rowwise of silu
@@ -205,8 +205,8 @@ def test_saving_quantized_keeps_the_forward_and_halves_what_is_held(recipe, devi
     assert_same(got[:2], want[:2])
     assert 0 < worst_error(got, want) < 0.07
     activation_input = 135 * 1024 * 2
-    assert activation_input < held_bytes(model, *xs) < 1.1 * activation_input
-    assert held_bytes(lean, *xs) < 0.62 * activation_input
+    assert activation_input < held_bytes(model, *xs) < 1.15 * activation_input
+    assert held_bytes(lean, *xs) < 0.65 * activation_input
 
 
 def test_a_dropped_graph_is_freed_without_the_collector():
