@@ -49,7 +49,7 @@ _CAST = {
         "long": Tile(128, 128, 4),
     },
 }
-_FP4_ROWWISE = Tile(16, 256, 2)
+_FP4_ROWWISE = Tile(32, 128, 1)
 _COMPUTED_COLUMNS = Tile(64, 64, 4)
 _MXFP8_BOTH = Tile(32, 128, 1, registers=168)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
@@ -111,14 +111,15 @@ def holds_whole_rows(scheme: Scheme, length: int, columnwise: bool) -> bool:
 def whole_rows(width: int, persistent: bool) -> Tile:
     columns = max(_power_of_two(width), 256)
     if persistent:
-        return norm_rows(columns)
+        rows = max(8192 // columns, 1)
+        return Tile(rows, columns, rows * columns // 1024, stages=3)
     return Tile(max(4096 // columns, 1), columns, max(columns // 2048, 4))
 
 
 @functools.cache
 def norm_rows(width: int) -> Tile:
     columns = max(_power_of_two(width), 128)
-    rows = max(8192 // columns, 1)
+    rows = max(4096 // columns, 1)
     return Tile(rows, columns, rows * columns // 1024, stages=3)
 
 
