@@ -1,7 +1,8 @@
 """Where the fused block's step goes, beside a floor for each part.
 
-A GEMM's floor is the rate of a large square FP8 GEMM with one scale per tensor. Any other kernel's
-is the bytes that it reads and writes, at the rate of a copy.
+The GEMMs' floor is their work at the sustained rate of a large square FP8 GEMM. They can beat it,
+since other kernels let a power-limited card recover between them. Any other kernel's floor is the
+bytes that it reads and writes, at the rate of a copy.
 """
 
 import functools

@@ -49,7 +49,7 @@ _CAST = {
         "long": Tile(128, 128, 4),
     },
 }
-_FP4_ROWWISE = Tile(32, 128, 1)
+_FP4_ROWWISE, _MXFP4_ROWWISE = Tile(16, 256, 2), Tile(32, 128, 1)
 _COMPUTED_COLUMNS = Tile(64, 64, 4)
 _MXFP8_BOTH = Tile(32, 128, 1, registers=168)
 _SQUARES = {16: Tile(32, 64, 1), 32: Tile(32, 64, 1), 128: Tile(128, 128, 8)}
@@ -65,8 +65,9 @@ def _spread(tile: Tile) -> Tile:
 
 
 def amax_tile(by_line: bool, computed: bool) -> Tile:
-    tile = _LINE_AMAX if by_line else _TENSOR_AMAX
-    return _spread(_LINE_AMAX) if computed else tile
+    if computed:
+        return _spread(_LINE_AMAX)
+    return _LINE_AMAX if by_line else _TENSOR_AMAX
 
 
 def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool, computed: bool = False) -> Tile:
@@ -77,10 +78,11 @@ def cast_tile(scheme: Scheme, rowwise: bool, columnwise: bool, computed: bool = 
     height, side = scheme.block
     if height > 1:
         return _SQUARES[height]
+    # Anything more than this would spill registers in the tiles that give a thread 128 elements.
+    plain_mx = side == 32 and not (scheme.folded or scheme.stochastic)
     if not columnwise and scheme.format.element.bits == 4:
-        return _FP4_ROWWISE
-    plain_mxfp8 = scheme.format.element.is_fp8 and side == 32 and not scheme.folded
-    if rowwise and columnwise and plain_mxfp8 and not scheme.stochastic:
+        return _MXFP4_ROWWISE if plain_mx else _FP4_ROWWISE
+    if rowwise and columnwise and plain_mx and scheme.format.element.is_fp8:
         return _MXFP8_BOTH
     return _CAST[rowwise, columnwise]["long" if side > 32 else "short" if side else "outer"]
 
