@@ -1,11 +1,13 @@
 """Fine-tuning transformers models, and folding on a pretrained model's own tensors."""
 
+import contextlib
 import copy
 from pydoc_data.topics import topics
 
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxtensor as mx
 from tests.helpers import relative_error
@@ -21,6 +23,16 @@ def pretrained():
     return model.eval(), torch.tensor(tokens.input_ids)
 
 
+class MatmulsThroughFp32(TorchDispatchMode):
+    """The same rounding as a bf16 matmul, which is 100 times slower on a CPU without AVX-512."""
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        is_matmul = op in (torch.ops.aten.mm.default, torch.ops.aten.addmm.default)
+        if is_matmul and args[0].dtype == torch.bfloat16 and args[0].is_cpu:
+            return op(*(arg.float() for arg in args), **kwargs or {}).bfloat16()
+        return op(*args, **kwargs or {})
+
+
 def fine_tune(model, recipe, batches, learning_rate):
     model, curve = copy.deepcopy(model), []
     if recipe:
@@ -30,10 +42,11 @@ def fine_tune(model, recipe, batches, learning_rate):
         assert left == ["lm_head"]
     optimizer = torch.optim.AdamW(model.parameters(), learning_rate, fused=True)
     for ids in batches:
-        with torch.autocast(ids.device.type, torch.bfloat16):
-            loss = model(ids, labels=ids).loss
         optimizer.zero_grad()
-        loss.backward()
+        with MatmulsThroughFp32() if ids.is_cpu else contextlib.nullcontext():
+            with torch.autocast(ids.device.type, torch.bfloat16):
+                loss = model(ids, labels=ids).loss
+            loss.backward()
         optimizer.step()
         curve.append(loss.item())
     return torch.tensor(curve)
