@@ -17,6 +17,10 @@ from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, parse_scheme
 from mxtensor.quant_kernels.trace import Event, record
 
+OPERAND_SCHEMA = (
+    "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_tensor_scale, str? {0}_scheme, "
+    "SymInt {0}_length, bool {0}_transposed"
+)
 _FIELDS_PER_OPERAND = 6
 
 
@@ -38,11 +42,12 @@ def matmul(
         and isinstance(b.matrix, Packed)
         and runs_directly(a.matrix.codes)
     ):
-        return _multiply(Gemm(a, b, *options), backend, role, a.matrix.codes)
-    return _matmul(*_flatten(a), *_flatten(b), *options, backend, role)
+        return multiply(Gemm(a, b, *options), backend, role, a.matrix.codes)
+    return _matmul(*flatten_operand(a), *flatten_operand(b), *options, backend, role)
 
 
-def _flatten(operand: Operand) -> tuple[Any, ...]:
+def flatten_operand(operand: Operand) -> tuple[Any, ...]:
+    """The fields of `OPERAND_SCHEMA`."""
     matrix, transposed = operand
     if isinstance(matrix, Tensor):
         return matrix.detach(), None, None, None, 0, transposed
@@ -62,10 +67,15 @@ def _unflatten(fields: tuple[Any, ...]) -> Operand:
     return Operand(matrix, transposed)
 
 
-def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
+def unflatten_operands(args: tuple[Any, ...], count: int) -> tuple[list[Operand], tuple[Any, ...]]:
+    """An operator's first arguments as operands, and the others."""
     n = _FIELDS_PER_OPERAND
-    *options, backend, role = args[2 * n :]
-    return Gemm(_unflatten(args[:n]), _unflatten(args[n : 2 * n]), *options), backend, role
+    return [_unflatten(args[i * n : (i + 1) * n]) for i in range(count)], args[count * n :]
+
+
+def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
+    (a, b), (*options, backend, role) = unflatten_operands(args, 2)
+    return Gemm(a, b, *options), backend, role
 
 
 def _kind(operand: Operand, batch: int) -> tuple[Scheme | None, bool]:
@@ -83,16 +93,24 @@ def _choose(
     return selection.choose(facts, TensorSpec.of(*a), TensorSpec.of(*b), dtype, requested)
 
 
-def _multiply(gemm: Gemm, requested: str | None, role: str, like: Tensor) -> Tensor:
-    a, b, batch = gemm.a, gemm.b, gemm.batch
-    (m, k), (n, _) = a.shape(batch), b.shape(batch)
-    backend, reason = _choose(
-        device_facts(like.device),
-        _kind(a, batch),
-        _kind(b, batch),
+def backend_for(
+    gemm: Gemm, requested: str | None, device: torch.device
+) -> tuple[selection.Backend, str]:
+    """Raises if a forced backend can't run it."""
+    return _choose(
+        device_facts(device),
+        _kind(gemm.a, gemm.batch),
+        _kind(gemm.b, gemm.batch),
         gemm.out_dtype,
         requested or selection.request.backend,
     )
+
+
+def multiply(gemm: Gemm, requested: str | None, role: str, like: Tensor) -> Tensor:
+    """The operator's body, which other operators call too. `like` gives the device."""
+    a, b, batch = gemm.a, gemm.b, gemm.batch
+    (m, k), (n, _) = a.shape(batch), b.shape(batch)
+    backend, reason = backend_for(gemm, requested, like.device)
 
     def describe() -> Event:
         shapes = ((m, k), (k, n)) if batch == 1 else ((batch, m, k), (batch, k, n))
@@ -114,7 +132,7 @@ def _multiply(gemm: Gemm, requested: str | None, role: str, like: Tensor) -> Ten
 
 
 def _run(*args: Any) -> Tensor:
-    return _multiply(*_parse(args), args[0])
+    return multiply(*_parse(args), args[0])
 
 
 def _fake(*args: Any) -> Tensor:
@@ -124,13 +142,9 @@ def _fake(*args: Any) -> Tensor:
     return result
 
 
-_OPERAND = (
-    "Tensor {0}, Tensor? {0}_scales, Tensor? {0}_tensor_scale, str? {0}_scheme, "
-    "SymInt {0}_length, bool {0}_transposed"
-)
 _matmul = define_operator(
-    f"matmul({_OPERAND.format('a')}, {_OPERAND.format('b')}, Tensor? bias, ScalarType out_dtype, "
-    "bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
+    f"matmul({OPERAND_SCHEMA.format('a')}, {OPERAND_SCHEMA.format('b')}, Tensor? bias, "
+    "ScalarType out_dtype, bool fast_accumulation, SymInt batch, str? backend, str role) -> Tensor",
     _run,
     _fake,
 )

@@ -53,7 +53,10 @@ class Operand(NamedTuple):
 
 
 class Gemm(NamedTuple):
-    """One call. The result is contiguous `[batch * M, N]`; none of M, N and K is zero."""
+    """One call. The result is contiguous `[batch * M, N]`; none of M, N and K is zero.
+
+    A backend may write the result into `out`, which is contiguous, and return that.
+    """
 
     a: Operand
     b: Operand
@@ -61,3 +64,4 @@ class Gemm(NamedTuple):
     out_dtype: torch.dtype
     fast_accumulation: bool
     batch: int
+    out: Tensor | None = None

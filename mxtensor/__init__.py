@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from mxtensor import ops
+from mxtensor import distributed, ops
 from mxtensor import storage as _storage  # noqa: F401 (lets `weights_only=True` load our tensors)
 from mxtensor.casts import to_float8, to_mx
 from mxtensor.classes import Float8Tensor, MXTensor
@@ -27,6 +27,7 @@ __all__ = [
     "TorchAOConfig",
     "convert_from_mx",
     "convert_to_mx",
+    "distributed",
     "explain",
     "from_torchao",
     "load_scaling_state",

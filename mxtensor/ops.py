@@ -19,6 +19,7 @@ from mxtensor.training.fuser.basic import (
     Quantize,
     Reshape,
 )
+from mxtensor.training.fuser.collectives import AllGather, AllReduce, ReduceScatter
 from mxtensor.training.fuser.linear import Linear
 from mxtensor.training.fuser.modules import FusibleOperation, Sequential
 from mxtensor.training.fuser.norms import LayerNorm, RMSNorm
@@ -34,6 +35,8 @@ __all__ = [
     "GEGLU",
     "GELU",
     "AddExtraInput",
+    "AllGather",
+    "AllReduce",
     "Bias",
     "ClampedSwiGLU",
     "ConstantScale",
@@ -48,6 +51,7 @@ __all__ = [
     "RMSNorm",
     "ReGLU",
     "ReLU",
+    "ReduceScatter",
     "Reshape",
     "Sequential",
     "SiLU",

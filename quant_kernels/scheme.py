@@ -50,6 +50,10 @@ class Scheme:
         return scheme.replace(stochastic=False, scale_mode=scheme.format.scale_modes[0])
 
     @functools.cached_property
+    def unswizzled(self) -> "Scheme":
+        return self.replace(swizzled=False) if self.swizzled else self
+
+    @functools.cached_property
     def outer_block(self) -> tuple[int, int] | None:
         """The row or tensor whose maximum must be known before any element is rounded."""
         if self.block == PER_TENSOR or self.format.scale == "e4m3":
@@ -147,7 +151,7 @@ def parse_scheme(key: str) -> Scheme:
     switches = {flag: flag in flags for flag in _FLAGS}
     scheme = Scheme(key, FORMATS[name], (rows, columns), scale_mode, int(align), **switches)
     # Filled now: a cached property that is first read while compiling breaks the graph.
-    _ = scheme.stored, scheme.outer_block
+    _ = scheme.stored, scheme.unswizzled, scheme.outer_block
     return scheme
 
 

@@ -9,11 +9,11 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """One kernel: a cast, decode, Hadamard transform or matmul, or one of the fuser's.
+    """A cast, decode, Hadamard transform, matmul or collective, or one of the fuser's kernels.
 
     `shapes` are those of the input matrices, `[M, K]` and `[K, N]` for a matmul. `formats` are
-    those of a matmul's operands or of a cast's results. `role` is the GEMM of a converted layer,
-    or the directions of a cast. `reason` says why a faster backend did not run.
+    those of a matmul's operands, a cast's results or what a collective sends. `role` is the GEMM
+    of a converted layer, or the directions of a cast. `reason` says why no faster backend ran.
     """
 
     op: str

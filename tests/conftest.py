@@ -1,3 +1,4 @@
+import functools
 import os
 
 import pytest
@@ -46,17 +47,6 @@ def _fresh_state():
 @pytest.fixture
 def pretend(monkeypatch):
     """Make every device look like an NVIDIA card, whose scaled matmuls are the strict double."""
-    from mxtensor.dispatch import device
-    from tests.dispatch.strict_scaled_mm import StrictScaledMM
+    from tests.dispatch.strict_scaled_mm import install_card
 
-    def install(capability, vendor="nvidia"):
-        facts = device.DeviceFacts(
-            vendor=vendor, name="card", capability=capability, cuda_version=(13, 0)
-        )
-        double = StrictScaledMM(capability)
-        monkeypatch.setattr(device, "_probe", lambda _: facts)
-        monkeypatch.setattr(torch, "_scaled_mm", double.v1)
-        monkeypatch.setattr(torch.nn.functional, "scaled_mm", double.v2)
-        return double
-
-    return install
+    return functools.partial(install_card, monkeypatch.setattr)

@@ -10,6 +10,7 @@ from mxtensor.dispatch.device import device_facts
 from mxtensor.training import layers
 from mxtensor.training.convert import ASKED_TO_FUSE, LEFT_BECAUSE, check_model
 from mxtensor.training.fuser import decoder
+from mxtensor.training.parallel import dtensor, fsdp
 from mxtensor.training.recipes import GEMMS, name_of
 from mxtensor.training.state import LayerState, state_of
 
@@ -119,7 +120,8 @@ def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -
         backend, reason = plan.backend(gemm, weight.device, weight.dtype, selection.request.backend)
         backends[gemm] = backend.name
         reasons.append(reason or f"{backend.name} is the fastest on {device_facts(weight.device)}")
-    reason = "; ".join(dict.fromkeys(reasons))
+    reasons += dtensor.describe(module, bool(state.histories)), fsdp.describe(module)
+    reason = "; ".join(dict.fromkeys(filter(None, reasons)))
     return LayerReport(
         name=name, recipe=recipe, folded=plan.folded, backends=backends, reason=reason
     )

@@ -1,7 +1,7 @@
 """A recipe worked out for one kind of device: the scheme of each operand of each GEMM."""
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -28,6 +28,7 @@ class Plan:
     folded: bool
     hadamard: bool
     stochastic: bool
+    unfolded: "Plan | None"
 
     def backend(
         self, gemm: str, device: torch.device, dtype: torch.dtype, requested: str
@@ -63,4 +64,5 @@ def make_plan(recipe: Recipe, device_gains_from_folding: bool) -> Plan:
         folded=folded,
         hadamard=recipe.hadamard,
         stochastic=any(scheme.stochastic for scheme in used.values()),
+        unfolded=make_plan(replace(recipe, fold=False), False) if folded else None,
     )

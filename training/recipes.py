@@ -1,6 +1,7 @@
 """`Cast`, `Recipe` and the table of named recipes."""
 
 import dataclasses
+import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -78,6 +79,8 @@ class Recipe:
         if type(self.amax_history) is not int or self.amax_history < 0:
             raise ValueError(f"amax_history must be an int of 0 or more, got {self.amax_history!r}")
         self._check_combination()
+        # Compiled code can look a string up, and guard on it.
+        object.__setattr__(self, "_json", json.dumps(self.to_dict()))
 
     def _check_combination(self) -> None:
         schemes = quantized_operands(self).values()

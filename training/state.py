@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
@@ -15,8 +16,9 @@ from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import delayed
 from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.linear import Call, QuantizedLinear
+from mxtensor.training.parallel import dtensor
 from mxtensor.training.plan import Plan, make_plan
-from mxtensor.training.recipes import Recipe
+from mxtensor.training.recipes import GEMMS, Recipe
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -55,14 +57,12 @@ class LayerState:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int = 0
     ) -> Tensor:
         """`F.linear`, with its GEMMs quantized."""
+        if isinstance(x, DTensor) or isinstance(weight, DTensor):
+            return self._on_shards(x, weight, bias, module, projection)
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         check_input(x)
-        if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
-            raise ValueError(
-                f"input of shape {tuple(x.shape)} must end in the layer's "
-                f"{weight.shape[1]} features"
-            )
+        _check_features(x, weight)
         differentiable = torch.is_grad_enabled()
         needs = differentiable and x.requires_grad, differentiable and weight.requires_grad
         call, history, priors = self.begin(x.dtype, x.device, weight, needs, module, projection)
@@ -74,6 +74,35 @@ class LayerState:
             y = without_backward(y, [x, weight])
         return y if x.ndim == 2 else y.view(*x.shape[:-1], weight.shape[0])
 
+    def _on_shards(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int
+    ) -> Tensor:
+        dtensor.check_operands(x, weight, bias)
+        _check_features(x, weight)
+        if (style := module.__dict__.get(dtensor.STYLE)) and not self.histories:
+            y: Tensor = style.linear(self, x, weight, bias)
+            return y
+        return dtensor.linear(
+            x, weight, bias, lambda a, w, b: self.linear(a, w, b, module, projection)
+        )
+
+    def call(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        weight: Tensor,
+        needs: tuple[bool, bool],
+        reuses: bool = False,
+    ) -> Call:
+        """For an input of this dtype and device. `needs` is whether it and the weight learn."""
+        dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
+        call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input, reuses)
+        if backend != selection.AUTO:
+            _check_forced_backend(call, device)
+        if not torch.compiler.is_compiling():
+            self.has_run = True
+        return call
+
     def begin(
         self,
         dtype: torch.dtype,
@@ -83,18 +112,10 @@ class LayerState:
         module: nn.Module,
         projection: int = 0,
     ) -> tuple[Call, Tensor | None, Tensor | None]:
-        """The call for an input of this dtype and device, its history and its prior maxima.
-
-        `needs` says whether the input and the weight need gradients.
-        """
-        dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
+        """The module's `call`, its history and its prior maxima."""
         # FSDP refills a gathered weight unseen, and holding its casts would undo the sharding.
         reuses = "_is_fsdp_managed_module" not in module.__dict__
-        call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input, reuses)
-        if backend != selection.AUTO:
-            _check_forced_backend(call, device)
-        if not torch.compiler.is_compiling():
-            self.has_run = True
+        call = self.call(dtype, device, weight, needs, reuses)
         if self.histories and module.training:
             return call, *self._delayed(projection, device)
         return call, None, None
@@ -109,6 +130,9 @@ class LayerState:
         if torch._C._current_graph_task_id() == -1 or projection not in self.latest_priors:
             self.latest_priors[projection] = delayed.prior_maxima(self.histories[projection])
         return self.histories[projection], self.latest_priors[projection]
+
+
+UNQUANTIZED = LayerState(Recipe(high_precision=tuple(GEMMS)), 1, torch.device("meta"))
 
 
 @torch.compiler.assume_constant_result
@@ -145,6 +169,13 @@ def check_input(x: Tensor, taker: str = "a converted layer") -> None:
         )
     if x.dtype not in FLOAT_DTYPES:
         raise TypeError(f"{taker} can't take {x.dtype} input; convert to one of {FLOAT_DTYPES}")
+
+
+def _check_features(x: Tensor, weight: Tensor) -> None:
+    if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
+        raise ValueError(
+            f"input of shape {tuple(x.shape)} must end in the layer's {weight.shape[1]} features"
+        )
 
 
 def _output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> torch.dtype:

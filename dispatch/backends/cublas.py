@@ -66,7 +66,7 @@ def _along_k(operand: Operand) -> Packed:
 
 def _split(stacked: Packed, batch: int) -> list[Packed]:
     stacked, rows = (
-        stacked.with_layout(stacked.scheme.replace(swizzled=False)),
+        stacked.with_layout(stacked.scheme.unswizzled),
         stacked.rows // batch,
     )
     return [stacked.take_rows(start, start + rows) for start in range(0, stacked.rows, rows)]
@@ -85,12 +85,13 @@ def _multiply(a: Packed, b: Packed, gemm: Gemm) -> Tensor:
         # A slice of a packed bias may be strided or misaligned, which PyTorch does not check.
         bias = bias if bias.is_contiguous() and bias.storage_offset() % 16 == 0 else bias.clone()
 
+    out = gemm.out if b.rows == n else None
     if not float8:
         call = _BLOCK_SCALED_CALLS[a.scheme.format.name, b.scheme.format.name]
-        product = call(a, b, bias, gemm.out_dtype)
+        product = call(a, b, bias, gemm.out_dtype, out)
     elif a.scheme.block[1] or b.scheme.block[1]:
         product = scaled_mm.float8_blocks(a.padded_to(round_up(m, 4)), b, bias, gemm.out_dtype)
     else:
         facts = device_facts(a.codes.device)
-        product = scaled_mm.float8(a, b, bias, gemm.out_dtype, gemm.fast_accumulation, facts)
+        product = scaled_mm.float8(a, b, bias, gemm.out_dtype, out, gemm.fast_accumulation, facts)
     return product if product.shape == (m, n) else product[:m, :n].contiguous()

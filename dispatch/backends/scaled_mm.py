@@ -1,6 +1,7 @@
 """One call of PyTorch's scaled matmul for each kind of scale.
 
 Operands arrive aligned: the same padded K, N a multiple of 16, block scales swizzled.
+A call whose product is final writes it into `out`, if there is one.
 """
 
 import torch
@@ -12,12 +13,16 @@ from mxtensor.quant_kernels.formats import E4M3, PER_TENSOR
 from mxtensor.quant_kernels.packed import Packed
 
 
-def mxfp8(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def mxfp8(
+    a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
     # `F.scaled_mm` would refuse an E5M2 operand.
-    return _scaled_mm(a, b, _scales(a), _scales(b), bias, dtype)
+    return _scaled_mm(a, b, _scales(a), _scales(b), bias, dtype, out)
 
 
-def mxfp4(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def mxfp4(
+    a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
     # This kernel ignores its bias, and writes bf16 whatever dtype it is asked for.
     scaling, swizzle = F.ScalingType.BlockWise1x32, F.SwizzleType.SWIZZLE_32_4_4
     product = F.scaled_mm(
@@ -34,7 +39,9 @@ def mxfp4(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tens
     return _finish(product, bias, dtype)
 
 
-def nvfp4(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def nvfp4(
+    a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
     scaling = [F.ScalingType.BlockWise1x16, F.ScalingType.TensorWise]
     swizzle = [F.SwizzleType.SWIZZLE_32_4_4, F.SwizzleType.NO_SWIZZLE]
     a_scales, b_scales = ([_scales(m), m.tensors()[-1].view(1)] for m in (a, b))
@@ -53,17 +60,23 @@ def nvfp4(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tens
 
 
 def float8(
-    a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype, fast: bool, facts: DeviceFacts
+    a: Packed,
+    b: Packed,
+    bias: Tensor | None,
+    dtype: torch.dtype,
+    out: Tensor | None,
+    fast: bool,
+    facts: DeviceFacts,
 ) -> Tensor:
     """Scales per tensor or per row."""
     if a.scheme.block == b.scheme.block == PER_TENSOR:
-        return _scaled_mm(a, b, a.scales, b.scales, bias, dtype, fast)
+        return _scaled_mm(a, b, a.scales, b.scales, bias, dtype, out, fast)
     a_scales, b_scales = _row_scales(a), _row_scales(b).view(1, -1)
     if facts.has_vector_scales or (dtype == torch.bfloat16 and b.scheme.format.element == E4M3):
-        return _scaled_mm(a, b, a_scales, b_scales, bias, dtype, fast)
+        return _scaled_mm(a, b, a_scales, b_scales, bias, dtype, out, fast)
     # Elsewhere the row-scaled kernel takes only that case, so scale the product instead.
     one = a_scales.new_ones(1, 1)
-    product = _scaled_mm(a, b, one, one, None, torch.float32, fast)
+    product = _scaled_mm(a, b, one, one, None, torch.float32, None, fast)
     return _finish(product.mul_(a_scales).mul_(b_scales), bias, dtype)
 
 
@@ -86,6 +99,7 @@ def _scaled_mm(
     b_scales: Tensor,
     bias: Tensor | None,
     dtype: torch.dtype,
+    out: Tensor | None = None,
     fast: bool = False,
 ) -> Tensor:
     fused = dtype != torch.float32
@@ -97,6 +111,7 @@ def _scaled_mm(
         bias=bias if fused else None,
         out_dtype=dtype,
         use_fast_accum=fast,
+        out=out,
     )
     return product if fused else _finish(product, bias, dtype)
 

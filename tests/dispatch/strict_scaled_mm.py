@@ -9,17 +9,29 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
+from mxtensor.dispatch import device
 from tests.quant_kernels.oracle import swizzled_offset
 
 E4M3, E5M2, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2
 _REAL_SCALED_MM = torch._scaled_mm
 
 
+def install_card(patch, capability, vendor="nvidia"):
+    facts = device.DeviceFacts(
+        vendor=vendor, name="card", capability=capability, cuda_version=(13, 0)
+    )
+    double = StrictScaledMM(capability)
+    patch(device, "_probe", lambda _: facts)
+    patch(torch, "_scaled_mm", double.v1)
+    patch(F, "scaled_mm", double.v2)
+    return double
+
+
 class StrictScaledMM:
     def __init__(self, capability):
-        self.capability, self.calls = capability, []
+        self.capability, self.calls, self.written = capability, [], 0
 
-    def v1(self, a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=False):
+    def v1(self, a, b, scale_a, scale_b, bias=None, out_dtype=None, use_fast_accum=False, out=None):
         k = _check_common(a, b, bias, out_dtype)
         assert FP4 not in (a.dtype, b.dtype), "FP4 goes through F.scaled_mm"
         m, n = len(a), b.shape[1]
@@ -35,7 +47,13 @@ class StrictScaledMM:
         if kind in ("mxfp8", "tensorwise", "rowwise"):
             twins = [t if t is None else _on_meta(t) for t in (a, b, scale_a, scale_b, bias)]
             _REAL_SCALED_MM(*twins, out_dtype=out_dtype, use_fast_accum=use_fast_accum)
-        return self._product(kind, a, b, *scales, bias, out_dtype)
+        product = self._product(kind, a, b, *scales, bias, out_dtype)
+        if out is None:
+            return product
+        assert (out.shape, out.dtype, out.is_contiguous()) == ((m, n), out_dtype, True)
+        assert out.data_ptr() % 16 == 0
+        self.written += 1
+        return out.copy_(product)
 
     def v2(self, a, b, scale_a, recipe_a, scale_b, recipe_b, *, swizzle_a, swizzle_b, output_dtype):
         k = _check_common(a, b, None, output_dtype)

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -19,6 +21,17 @@ def test_the_demo_trains_both_and_reports(capsys, tmp_path):
     assert float(rows[1][1]) == pytest.approx(float(rows[0][1]), abs=0.05)
     assert float(rows[1][1]) < 3
     assert path.name in output.replace("\n", "")
+
+
+def test_the_demo_runs_sharded_under_torchrun(device):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    demo = ["--local-addr=127.0.0.1", "-m", "mxtensor", "demo", "--steps", "6", "--device", device]
+    done = subprocess.run([*launcher, *demo], capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert " ".join(done.stdout.split()).count("sharded over 2 ranks") == 1
+    plain, converted = map(float, re.findall(r"(?:bf16|mxfp8) +(\d+\.\d+) ", done.stdout))
+    assert converted == pytest.approx(plain, rel=0.05)
+    assert device == "cuda" or converted < 4
 
 
 def test_info_lists_the_device_and_each_recipes_backend(capsys, pretend):

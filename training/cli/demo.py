@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from mxtensor.dispatch.device import device_facts
 from mxtensor.training.cli import text
 from mxtensor.training.cli.byte_llama import ByteLlama
+from mxtensor.training.cli.ranks import Ranks, joined
 from mxtensor.training.convert import convert_to_mx
 from mxtensor.training.explain import explain
 
@@ -37,12 +38,28 @@ _HELD_OUT_BATCHES = 8
 
 def run(console: Console, device: torch.device, path: Path | None, recipe: str, steps: int) -> None:
     size = _LARGE if device.type == "cuda" else _SMALL
-    training, held_out = text.load(path, size.context)
-    source = path or "the Python standard library"
-    console.print(
-        f"{size.layers} layers of width {size.width} on {device_facts(device)}: {steps} steps of "
-        f"{size.batch * size.context:,} bytes from {source}"
-    )
+    texts = text.load(path, size.context)
+    with joined(device) as ranks:
+        console.quiet = ranks.rank > 0
+        source = path or "the Python standard library"
+        sharded = f", sharded over {ranks.world} ranks" * (ranks.mesh is not None)
+        console.print(
+            f"{size.layers} layers of width {size.width} on {device_facts(device)}{sharded}: "
+            f"{steps} steps of {ranks.world * size.batch * size.context:,} bytes from {source}"
+        )
+        _compare(console, device, size, ranks, texts, recipe, steps)
+
+
+def _compare(
+    console: Console,
+    device: torch.device,
+    size: Size,
+    ranks: Ranks,
+    texts: tuple[Tensor, Tensor],
+    recipe: str,
+    steps: int,
+) -> None:
+    training, held_out = texts
     table = Table(
         "", "held-out loss", "tokens/s", "held for backward", "backend", box=box.SIMPLE_HEAD
     )
@@ -56,13 +73,15 @@ def run(console: Console, device: torch.device, path: Path | None, recipe: str, 
             layer = explain(convert_to_mx(model, recipe)).layers[0]
             backend = layer.backends["forward"] + ", folded" * layer.folded
             emulated = layer.backends["forward"] == "emulated"
-        batches = _Batches(size, device)
-        speeds.append(_train(model, training, batches, steps, name, console))
+        held = _held_for_backward(model, _Batches(size, device, 0).draw(training))
+        ranks.shard(model, name == recipe)
+        batches = _Batches(size, device, ranks.rank)
+        speeds.append(ranks.world * _train(model, training, batches, steps, name, console))
         with torch.no_grad():
             loss = statistics.mean(
                 model(batches.draw(held_out)).item() for _ in range(_HELD_OUT_BATCHES)
             )
-        held = _held_for_backward(model, batches.draw(training))
+        loss = ranks.mean(loss)
         table.add_row(
             name, f"{loss:.3f}", f"{speeds[-1]:,.0f}", f"{held / 2**20:,.1f} MiB", backend
         )
@@ -75,8 +94,8 @@ def run(console: Console, device: torch.device, path: Path | None, recipe: str, 
 
 
 class _Batches:
-    def __init__(self, size: Size, device: torch.device) -> None:
-        self.size, self.device, self.generator = size, device, torch.Generator().manual_seed(0)
+    def __init__(self, size: Size, device: torch.device, seed: int) -> None:
+        self.size, self.device, self.generator = size, device, torch.Generator().manual_seed(seed)
 
     def draw(self, source: Tensor) -> Tensor:
         return text.windows(source, self.size.batch, self.size.context, self.generator).to(

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from mxtensor.quant_kernels import sources
 from mxtensor.training import layers, swap
@@ -100,7 +101,9 @@ def _attention_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
     )
 
 
-def _norm_forward(self: Any, hidden_states: Tensor) -> Tensor:
+def _norm_forward(self: Any, hidden_states: Tensor) -> Any:
+    if isinstance(hidden_states, DTensor):
+        return self._mx_base.forward(self, hidden_states)
     return run([_StockNorm(self)], ["RMSNorm"], hidden_states, (), _BUILT_IN)[0]
 
 

@@ -29,7 +29,7 @@ _NORM = (AddExtraInput, MakeExtraOutput, Norm)
 _MLP = (Projection, Bias, Activation, Projection)
 
 
-def _is(op: Any, kind: Any) -> bool:
+def is_plain(op: Any, kind: Any) -> bool:
     """A subclass that computes something else must not be fused as its base."""
     return (
         isinstance(op, kind)
@@ -43,7 +43,7 @@ def _match(ops: Sequence[Any], kinds: Sequence[type]) -> list[int | None]:
     places: list[int | None] = []
     for kind in kinds:
         index = _count(places)
-        places.append(index if index < len(ops) and _is(ops[index], kind) else None)
+        places.append(index if index < len(ops) and is_plain(ops[index], kind) else None)
     return places
 
 
@@ -65,7 +65,7 @@ def _consumer_length(ops: Sequence[Any]) -> int:
 
 
 def _consumer_name(ops: Sequence[Any], length: int) -> list[str]:
-    if length == 0 or _is(ops[0], Quantize):
+    if length == 0 or is_plain(ops[0], Quantize):
         return ["cast"] * length
     return ["cast", "GEMM", "bias"][: length + 1]
 
@@ -88,7 +88,7 @@ def _linear_with_bias(contexts: Sequence[Context], x: Tensor) -> Any:
 
 @register_forward_rule
 def activation_and_cast(ops: Sequence[Any]) -> Fusion | None:
-    length = _consumer_length(ops[1:]) if _is(ops[0], Activation) else 0
+    length = _consumer_length(ops[1:]) if is_plain(ops[0], Activation) else 0
     if length == 0:
         return None
     name = " + ".join(["activation", *_consumer_name(ops[1:], length)])

@@ -24,10 +24,9 @@ from mxtensor.training.fuser.operation import (
     with_rows_of,
 )
 from mxtensor.training.linear import GRAD, INPUT, WEIGHT, Gemms, either, start_gemms
-from mxtensor.training.recipes import GEMMS, Recipe, as_recipe
-from mxtensor.training.state import LayerState, state_of
+from mxtensor.training.recipes import Recipe, as_recipe
+from mxtensor.training.state import UNQUANTIZED, state_of
 
-_UNQUANTIZED = LayerState(Recipe(high_precision=tuple(GEMMS)), 1, torch.device("meta"))
 _SMALLEST_MEASURED_WEIGHT = 2**23
 """Below it, collecting column maxima in the forward costs more than a pass for them later."""
 
@@ -69,7 +68,7 @@ class Projection(Operation):
     def _begin(self, ctx: Context, dtype: torch.dtype, device: torch.device) -> list[Gemms]:
         all_gemms = []
         for prefix, layer in self._layers().items():
-            state, weight = state_of(layer) or _UNQUANTIZED, ctx.parameters[f"{prefix}weight"]
+            state, weight = state_of(layer) or UNQUANTIZED, ctx.parameters[f"{prefix}weight"]
             needs = ctx.needs_input_grad, ctx.needs_grad(f"{prefix}weight")
             call, _, priors = state.begin(dtype, device, weight, needs, layer)
             all_gemms.append(start_gemms(call, priors, device))

@@ -87,8 +87,7 @@ class Sequential(nn.Sequential):
         """What fuses under the rules as they stand, if the input needs a gradient."""
         segments = _segments(_leaves(self, ""))
         return FusionPlan(
-            forward=tuple(_steps(segments, rules.RULES.forward)),
-            backward=tuple(_steps(segments, rules.RULES.backward))[::-1],
+            forward=tuple(_steps(segments, False)), backward=tuple(_steps(segments, True))[::-1]
         )
 
     # The base class would give a plain `nn.Sequential`, which fuses nothing.
@@ -141,10 +140,11 @@ def _segments(leaves: list[Named]) -> list[list[Named]]:
     return segments
 
 
-def _steps(segments: list[list[Named]], table: list[rules.Rule]) -> Iterator[Step]:
+def _steps(segments: list[list[Named]], backward: bool) -> Iterator[Step]:
     for segment in segments:
         names, ops = zip(*segment, strict=True)
-        for span in rules.plan(ops, names, table if _is_fusible(ops[0]) else []):
+        table = rules.RULES if _is_fusible(ops[0]) else rules.Rules([], [])
+        for span in table.plans(ops, names, 0)[backward]:
             fusion = None if span.fusion is None else span.fusion.name
             yield Step(operations=names[span.start : span.stop], fusion=fusion)
 

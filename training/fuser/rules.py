@@ -15,11 +15,13 @@ class Fusion:
 
     `run(contexts, x)` gets their contexts, in forward order. In a forward, `x` is the first one's
     input and the result is the last one's output. In a backward, they are the gradients of these.
+    A forward fusion may bring its own `backward`, which then runs whatever the backward rules say.
     """
 
     name: str
     length: int
     run: Callable[[Sequence[Context], Any], Any]
+    backward: Callable[[Sequence[Context], Any], Any] | None = None
 
 
 Rule = Callable[[Sequence[Any]], Fusion | None]
@@ -38,7 +40,8 @@ class Rules(NamedTuple):
         known = {} if torch.compiler.is_compiling() or self.known is None else self.known
         key = first, *names
         if key not in known:
-            known[key] = plan(ops, names, self.forward), plan(ops, names, self.backward, first)
+            forward = _plan([Span(0, len(ops), None)], ops, names, self.forward)
+            known[key] = forward, _plan(_settled(forward, first), ops, names, self.backward)
         return known[key]
 
 
@@ -80,9 +83,21 @@ class Span(NamedTuple):
     fusion: Fusion | None
 
 
-def plan(ops: Sequence[Any], names: Sequence[str], rules: list[Rule], start: int = 0) -> list[Span]:
+def _settled(forward: list[Span], first: int) -> list[Span]:
+    """The backward from operation `first` on, as far as forward fusions have fixed it."""
+    spans = []
+    for start, stop, fusion in forward:
+        if fusion is not None and fusion.backward is not None and stop > first:
+            own = Fusion(name=f"{fusion.name} backward", length=fusion.length, run=fusion.backward)
+            spans += [Span(first, start, None), Span(start, stop, own)]
+            first = stop
+    return [*spans, Span(first, forward[-1].stop, None)]
+
+
+def _plan(
+    spans: list[Span], ops: Sequence[Any], names: Sequence[str], rules: list[Rule]
+) -> list[Span]:
     """Each rule in turn goes from left to right over what is still unfused."""
-    spans = [Span(start, len(ops), None)]
     for rule in rules:
         spans = [part for span in spans for part in _apply(rule, span, ops, names)]
     return [
@@ -118,6 +133,8 @@ def _check(fusion: Fusion, available: int, rule: Rule, name: str) -> None:
         problem = f"fused {fusion.length!r} operations, but was shown {available}"
     elif not callable(fusion.run):
         problem = "gave a Fusion whose run can't be called"
+    elif not (fusion.backward is None or callable(fusion.backward)):
+        problem = "gave a Fusion whose backward can't be called"
     else:
         return
     raise ValueError(f"at operation {name}, rule {getattr(rule, '__name__', rule)} {problem}")

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.export import is_exporting, without_backward
@@ -56,6 +57,11 @@ def run(
         """Dynamo refuses a tensor that is passed twice."""
         if not isinstance(tensor, Tensor):
             raise TypeError(f"operation {name} takes a tensor, got {type(tensor).__name__}")
+        if isinstance(tensor, DTensor):
+            raise TypeError(
+                f"operation {name} takes this rank's own tensors, not a DTensor: parallelize it "
+                "with AllGather, ReduceScatter and AllReduce, and shard its whole Sequential"
+            )
         for index, known in enumerate(given):
             if known is tensor:
                 return index
@@ -79,7 +85,9 @@ def run(
         slots.append(_Slot(op, name, parameters, extra, needs_input_grad, needed))
         first = min(first, index) if any(needs) else first
 
-    segment = _Segment(tuple(slots), tuple(needs), first, *table.plans(ops, names, first))
+    forward, backward = table.plans(ops, names, first)
+    first = backward[0].start if backward else first
+    segment = _Segment(tuple(slots), tuple(needs), first, forward, backward)
     outputs: tuple[Tensor, ...] = _Fused.apply(segment, *tensors)
     return tuple(without_backward(y, tensors) for y in outputs) if is_exporting() else outputs
 

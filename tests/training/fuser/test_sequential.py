@@ -95,6 +95,26 @@ def test_the_manuals_example_runs(device):
     assert max(map(relative_error, step(model, xs), want)) < 1e-6
 
 
+def test_a_forward_fusion_may_bring_its_own_backward(register):
+    def forward(contexts, x):
+        contexts[1].saved = (positive := x > 0,)
+        return 3 * x * positive
+
+    def backward(contexts, grad):
+        return 3 * grad * contexts[1].saved[0]
+
+    def rule(operations):
+        if [type(op) for op in operations[:2]] == [ops.ReLU, ops.ConstantScale]:
+            return ops.Fusion(name="mask", length=2, run=forward, backward=backward)
+
+    register(ops.register_forward_rule, rule)
+    model = ops.Sequential(ops.Bias(8), ops.ReLU(), ops.ConstantScale(3), ops.SiLU())
+    x = torch.randn(4, 8, requires_grad=True)
+    assert "mask backward" in [step.fusion for step in model.plan().backward]
+    want = torch.nn.functional.silu(3 * (x + model[0].bias).relu())
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (model(x), want)))
+
+
 def test_a_users_rule_comes_first_and_governs_one_pass(register):
     def run(contexts, grad):
         for ctx in reversed(contexts):

@@ -1,0 +1,77 @@
+"""What only a GPU takes: symmetric memory and cuBLAS, against their stand-ins and on the card."""
+
+import itertools
+import json
+import random
+import time
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mxtensor as mx
+from mxtensor.distributed import FusedWorkspace
+from tests.dispatch.strict_scaled_mm import install_card
+from tests.helpers import assert_same, matmuls, varied
+from tests.training.parallel import shared_memory
+from tests.training.parallel.ranks import exact, on_ranks
+from tests.training.parallel.test_functions import (
+    CASES,
+    CONFIGS,
+    assert_within,
+    operands,
+    sharded_step,
+    whole_step,
+)
+
+
+@on_ranks(3)
+def test_symmetric_memory_serves_ranks_that_drift_apart(tmp_path):
+    buffers, delays = shared_memory.install(tmp_path), random.Random(dist.get_rank())
+    workspace = FusedWorkspace(config=CONFIGS[1], device="cpu")
+    recipes = itertools.cycle(["mxfp8", "float8_tensorwise", "mxfp6", None])
+    for tokens in (3, 96, 0, 21, 192, 6):
+        tensors = operands(exact, 3, tokens, 102, 33)
+        for case, recipe in zip(CASES, recipes, strict=False):
+            time.sleep(delays.choice([0, 0.02]))
+            with mx.trace() as log:
+                got = sharded_step(case, *tensors, workspace=workspace, recipe=recipe)
+            assert_within(got, whole_step(case, *tensors), [1e-6] * 4, (case, tokens))
+            assert "symmetric memory" in {event.backend for event in log.events}
+    assert 1 < len(buffers) < 10
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
+@on_ranks()
+def test_chunks_meet_the_rules_of_cublas(capability):
+    double = install_card(setattr, capability)
+    for sizes, case, config in itertools.product(
+        [(2, 64, 128, 64), (2, 6, 70, 42)], CASES, CONFIGS
+    ):
+        tensors = operands(varied, *sizes, dtype=torch.bfloat16, spread=1)
+        with mx.trace() as log:
+            got = sharded_step(case, *tensors, config=config)
+        with mx.use_backend("emulated"):
+            want = sharded_step(case, *tensors, config=config)
+        assert {event.backend for event in matmuls(log)} == {"cublas"}
+        assert_within(got, want, [6e-3] * 4, (case, config, sizes))
+    assert double.written
+
+
+@pytest.mark.gpu
+@on_ranks()
+def test_transfers_and_gemms_run_on_separate_streams(tmp_path):
+    a, b = (exact(4096, 4096, dtype=torch.bfloat16, device="cuda") for _ in range(2))
+    want = mx.distributed.all_gather_matmul(a, b)
+    mx.distributed.all_gather_matmul(a, b, config=CONFIGS[1])
+    with torch.profiler.profile() as profile:
+        got = mx.distributed.all_gather_matmul(a, b, config=CONFIGS[1])
+        torch.cuda.synchronize()
+    assert_same(got, want)
+    profile.export_chrome_trace(str(path := tmp_path / f"{dist.get_rank()}.json"))
+    events = json.loads(path.read_text())["traceEvents"]
+    copies = [e for e in events if e.get("cat") == "gpu_memcpy" and e["args"]["bytes"] >= a.numel()]
+    kernels = [e for e in events if e.get("cat") == "kernel" and "signal" not in e["name"]]
+    assert copies
+    assert kernels
+    assert not {e["args"]["stream"] for e in copies} & {e["args"]["stream"] for e in kernels}

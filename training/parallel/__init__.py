@@ -1,0 +1,1 @@
+"""Training on several ranks: DTensor weights, quantized gathers, and GEMMs with collectives."""

@@ -1,0 +1,83 @@
+"""A converted layer on DTensors: each rank quantizes and multiplies its own shards."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+STYLE = "_mx_parallel_style"
+"""Where a module keeps the style that fuses its collectives."""
+
+
+class _Layout(NamedTuple):
+    """The placements on one dimension of the mesh."""
+
+    x: Placement
+    weight: Placement
+    bias: Placement
+    y: Placement
+
+
+def _layout(x: Placement, weight: Placement, last: int) -> _Layout:
+    """As in PyTorch's own linear, the weight stays where it is if it can."""
+    if type(weight) is Shard and weight.dim == 0:
+        return _Layout(Replicate(), weight, Shard(0), Shard(last))
+    if type(weight) is Shard:
+        return _Layout(Shard(last), weight, Replicate(), Partial())
+    rows = x if type(x) is Shard and x.dim < last else Replicate()
+    return _Layout(rows, Replicate(), Replicate(), rows)
+
+
+def linear(
+    x: Any, weight: Any, bias: Any, local_linear: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+) -> Tensor:
+    mesh = weight.device_mesh
+    pairs = zip(x.placements, weight.placements, strict=True)
+    layouts = [_layout(*pair, x.ndim - 1) for pair in pairs]
+    outputs = [layout.y for layout in layouts]
+    x_local = _local(x, [layout.x for layout in layouts], outputs)
+    weight_local = _local(weight, [layout.weight for layout in layouts], outputs)
+    if bias is not None:
+        bias = _local(bias, [layout.bias for layout in layouts], outputs)
+        if any(y.is_partial() and mesh.get_local_rank(dim) for dim, y in enumerate(outputs)):
+            # The first rank adds it to the sum, but every rank's copy gets the gradient.
+            bias = bias - bias.detach()
+    return from_local(local_linear(x_local, weight_local, bias), x, weight, outputs)
+
+
+def from_local(y: Tensor, x: Any, weight: Any, placements: Sequence[Placement]) -> Tensor:
+    """The layer's output, whose shards may be uneven."""
+    shape: Any = (*x.shape[:-1], weight.shape[0])
+    stride = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    return DTensor.from_local(y, x.device_mesh, placements, shape=shape, stride=stride)
+
+
+def check_operands(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    meshes = [getattr(t, "device_mesh", None) for t in (x, weight, bias) if t is not None]
+    if any(mesh is None or mesh != meshes[0] for mesh in meshes):
+        raise TypeError(
+            "a converted layer's input and parameters must all be plain, or all be DTensors on one "
+            f"mesh, but they are on {meshes}. Call a sharded model itself, not its parts"
+        )
+
+
+def describe(module: nn.Module, is_delayed: bool) -> str:
+    """For `explain`: what a fused style makes of a converted layer."""
+    if STYLE not in vars(module):
+        return ""
+    if is_delayed:
+        return "its collective runs apart, unquantized: delayed scales differ from rank to rank"
+    return str(vars(module)[STYLE])
+
+
+def _local(tensor: DTensor, wanted: list[Placement], outputs: list[Placement]) -> Tensor:
+    """A replica's gradient is a partial sum wherever the output is sharded."""
+    if list(tensor.placements) != wanted:
+        tensor = tensor.redistribute(placements=wanted)
+    grads = [
+        Partial() if own.is_replicate() and y.is_shard() else own
+        for own, y in zip(wanted, outputs, strict=True)
+    ]
+    return tensor.to_local(grad_placements=grads)

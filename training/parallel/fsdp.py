@@ -1,0 +1,230 @@
+"""FSDP2's all-gather, with the weights of converted layers sent in their recipe's format.
+
+Square blocks give a weight the same values by rows and by columns. So one gathered copy, decoded
+into FSDP's own buffer, serves the forward and the backward: their casts don't round it again.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from mxtensor.quant_kernels import operators, reference
+from mxtensor.quant_kernels.formats import PER_TENSOR
+from mxtensor.quant_kernels.layouts import pad_to
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
+from mxtensor.training.convert import check_model
+from mxtensor.training.parallel import transfers
+from mxtensor.training.parallel.split import Matrix, Split, parts_of
+from mxtensor.training.recipes import Recipe, scheme_of
+from mxtensor.training.state import state_of
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_WEIGHT = "_mx_fsdp_weight"
+
+
+def quantize_weight_gathers(model: Model) -> Model:
+    """Make FSDP2 gather converted layers' weights quantized, in place, and return the model.
+
+    Call it on every rank, after `fully_shard`. The layers then compute with weights rounded in
+    square blocks. The sharded parameters stay as they are, and `explain` names any layer whose
+    weight still travels in high precision.
+    """
+    from torch.distributed.fsdp import FSDPModule
+
+    check_model(model)
+    sharded: list[Any] = [module for module in model.modules() if isinstance(module, FSDPModule)]
+    states = {module: module._get_fsdp_state() for module in sharded}
+    if any(len(getattr(state, "_fsdp_param_groups", ())) > 1 for state in states.values()):
+        raise ValueError(
+            "one fully_shard call put parameters on several meshes, where PyTorch allows no other "
+            "gather; give the modules of each mesh a call of their own"
+        )
+    groups = {module: state._fsdp_param_group for module, state in states.items()}
+    groups = {module: group.fsdp_params for module, group in groups.items() if group is not None}
+    if not groups:
+        raise ValueError("the model holds no sharded parameter; call fully_shard first")
+    for parameter in (parameter for group in groups.values() for parameter in group):
+        if hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather"):
+            kind = type(parameter._sharded_local_tensor).__name__
+            raise ValueError(f"the model has a {kind} parameter, which brings its own gather")
+    for module, parameters in groups.items():
+        module.set_custom_all_gather(_QuantizedGather(parameters))
+        for parameter in parameters:
+            for user in _users(parameter) if len(parameter._orig_size) == 2 else ():
+                vars(user)[_WEIGHT] = parameter
+    return model
+
+
+def describe(module: nn.Module) -> str:
+    """For `explain`: how a converted layer's weight travels, if that was asked to be quantized."""
+    if _WEIGHT not in vars(module):
+        return ""
+    scheme = _scheme_for(vars(module)[_WEIGHT])
+    if isinstance(scheme, str):
+        return f"FSDP gathers its weight in high precision: {scheme}"
+    return f"FSDP gathers its weight as {scheme.label}"
+
+
+def _users(parameter: Any) -> list[nn.Module]:
+    return [parameter._module_info.module, *parameter._module_info.shared_modules]
+
+
+def _scheme_for(parameter: Any) -> Scheme | str:
+    """Or the reason why there is none. It follows from what all ranks know, so they agree."""
+    recipes = {state and state.recipe for state in map(state_of, _users(parameter))}
+    recipe = recipes.pop()
+    if recipes:
+        return "it is shared with a module that has another recipe, or none"
+    if recipe is None or len(parameter._orig_size) != 2:
+        return "it is not a converted layer's weight"
+    if parameter.fsdp_placement.dim != 0:
+        return "it is sharded by columns"
+    return _square_scheme(recipe)
+
+
+@functools.cache
+def _square_scheme(recipe: Recipe) -> Scheme | str:
+    scheme = scheme_of(recipe.weight)
+    if {"forward", "dgrad"} & set(recipe.high_precision):
+        return "the recipe multiplies by the unquantized weight"
+    if scheme.stochastic or recipe.amax_history:
+        return "the recipe would round it a second time"
+    side = scheme.block[1]
+    if not side and scheme.block != PER_TENSOR:
+        return "row scales can't serve both directions"
+    return scheme.replace(block=(side, side))
+
+
+class _Shard(NamedTuple):
+    """This rank's rows of a weight, zero-padded to the size that all ranks have."""
+
+    values: Tensor
+    scheme: Scheme
+    rank: int
+    world: int
+
+    @property
+    def needs_maxima(self) -> bool:
+        """Whether any scale covers the rows of several ranks."""
+        return self.scheme.outer_block is not None or len(self.values) % self.scheme.block[0] != 0
+
+    def maxima(self) -> Tensor:
+        """Of each block of the whole weight, as far as this rank holds it."""
+        magnitudes = reference.narrowed(self.values.abs())
+        if self.scheme.block == PER_TENSOR:
+            return magnitudes.amax((0, 1), keepdim=True).float()
+        side, (rows, columns) = self.scheme.block[0], magnitudes.shape
+        first, above = divmod(self.rank * rows, side)
+        squares = F.pad(magnitudes, (0, -columns % side, above, -(above + rows) % side))
+        own = squares.unflatten(1, (-1, side)).unflatten(0, (-1, side)).amax((1, 3)).float()
+        return F.pad(own, (0, 0, first, ceil_div(self.world * rows, side) - first - len(own)))
+
+    def cast(self, maxima: Tensor | None) -> Packed:
+        """These rows of the whole weight's cast: `maxima` stand in for other ranks' rows."""
+        if maxima is None:
+            return operators.cast_rows(self.values, self.scheme)
+        side, (rows, columns) = self.scheme.block[0], self.values.shape
+        maxima, framed, above = maxima.to(self.values.dtype), self.values, 0
+        if side:
+            first, above = divmod(self.rank * rows, side)
+            bands = maxima[first : first + round_up(above + rows, side) // side]
+            framed = bands.repeat_interleave(side, 0).repeat_interleave(side, 1)[:, :columns]
+            framed[above : above + rows] = self.values
+        if self.scheme.outer_block is not None:
+            framed = torch.cat([framed, maxima.amax().expand(1, columns)])
+        return operators.cast_rows(framed, self.scheme).take_rows(above, above + rows)
+
+
+class _QuantizedGather:
+    """FSDP's `AllGather`. Its input is each parameter's padded shard, one after another."""
+
+    def __init__(self, parameters: Sequence[Any]) -> None:
+        self.parameters = parameters
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    @torch.no_grad()
+    def __call__(
+        self,
+        output_tensor: Tensor,
+        input_tensor: Tensor,
+        group: dist.ProcessGroup,
+        async_op: bool = False,
+    ) -> None:
+        """FSDP calls it on a stream of its own, so waiting here does not stop the overlap."""
+        world, sent = group.size(), input_tensor.view(torch.uint8)
+        if world != self.parameters[0].mesh_info.shard_mesh_size:
+            # From the smaller group of `reshard_after_forward=n`, whose shards are not by rows.
+            output_tensor.copy_(transfers.gather_parts(input_tensor, group)()[0].flatten())
+            return
+        dtypes = [p.param_dtype or p._sharded_param_data.dtype for p in self.parameters]
+        sizes = [
+            p.padded_sharded_param_size.numel() * dtype.itemsize
+            for p, dtype in zip(self.parameters, dtypes, strict=True)
+        ]
+        segments = zip(self.parameters, sent.split(sizes), dtypes, strict=True)
+        matrices = _cast_all([_shard_of(*segment, group) for segment in segments], group)
+        places = output_tensor.view(torch.uint8).view(world, -1).split(sizes, 1)
+        for matrix, stacks, place, dtype in zip(
+            matrices, _gather_together(matrices, group), places, dtypes, strict=True
+        ):
+            whole = Split(0, 1, world).join(matrix, stacks)
+            values = whole if isinstance(whole, Tensor) else operators.decode(whole, dtype)
+            place.copy_(values.view(torch.uint8).reshape(place.shape))
+
+
+def _shard_of(
+    parameter: Any, data: Tensor, dtype: torch.dtype, group: dist.ProcessGroup
+) -> _Shard | Tensor:
+    """The bytes themselves, for what travels as it is."""
+    scheme = _scheme_for(parameter)
+    if isinstance(scheme, str) or not len(data):
+        return data
+    rows, columns = parameter.padded_sharded_param_size
+    values = _viewed(data, dtype).view(rows, columns)[: parameter.sharded_size[0]]
+    return _Shard(pad_to(values, rows, columns), scheme, group.rank(), group.size())
+
+
+def _cast_all(shards: list[_Shard | Tensor], group: dist.ProcessGroup) -> list[Matrix]:
+    """With one all-reduce for all the maxima that are needed."""
+    maxima = {
+        index: shard.maxima()
+        for index, shard in enumerate(shards)
+        if isinstance(shard, _Shard) and shard.needs_maxima
+    }
+    if maxima:
+        flat = transfers.largest(torch.cat([own.flatten() for own in maxima.values()]), group)
+        shared = flat.split([own.numel() for own in maxima.values()])
+        maxima = {i: m.view_as(own) for (i, own), m in zip(maxima.items(), shared, strict=True)}
+    return [
+        shard.cast(maxima.get(index)) if isinstance(shard, _Shard) else shard
+        for index, shard in enumerate(shards)
+    ]
+
+
+def _gather_together(matrices: list[Matrix], group: dist.ProcessGroup) -> list[list[Tensor]]:
+    """Each matrix's stacks, by one collective."""
+    parts = [parts_of(matrix) for matrix in matrices]
+    flat = [part.flatten().view(torch.uint8) for own in parts for part in own]
+    with transfers.recorded("all_gather", dist.get_backend(group), *matrices):
+        stack = transfers.gather_stack(torch.cat(flat), group)()
+    columns = iter(stack.split([len(data) for data in flat], 1))
+    return [
+        [_viewed(next(columns), part.dtype).view(len(stack), *part.shape) for part in own]
+        for own in parts
+    ]
+
+
+def _viewed(data: Tensor, dtype: torch.dtype) -> Tensor:
+    """Bytes as `dtype`, wherever they start."""
+    fits = data.is_contiguous() and data.storage_offset() % dtype.itemsize == 0
+    flat = data if fits else data.clone(memory_format=torch.contiguous_format)
+    return flat.flatten().view(dtype)

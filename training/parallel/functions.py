@@ -1,0 +1,253 @@
+"""The four GEMMs with a collective, as functions of this rank's operands."""
+
+import json
+import math
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from mxtensor.tensor import QuantizedTensor
+from mxtensor.training.parallel.linear import CollectiveLinear, start_forward
+from mxtensor.training.parallel.route import Route
+from mxtensor.training.parallel.workspace import FusedConfig, FusedWorkspace, Group, Ranks, ranks_of
+from mxtensor.training.recipes import Recipe, as_recipe
+from mxtensor.training.state import UNQUANTIZED, LayerState, check_input
+
+
+class Handle:
+    """A call in progress. Every rank must wait for its calls in the same order."""
+
+    def __init__(self, finish: Callable[[], Tensor]) -> None:
+        self._finish = finish
+
+    def wait(self) -> Tensor:
+        """The result, which is `out` if that was given."""
+        result = self._finish()
+        self._finish = lambda: result
+        return result
+
+
+def all_gather_matmul(
+    a: Tensor,
+    b: Tensor,
+    *,
+    gather_dim: int = 0,
+    bias: Tensor | None = None,
+    group: Group = None,
+    out: Tensor | None = None,
+    async_op: bool = False,
+    recipe: str | Recipe | None = "mxfp8",
+    config: FusedConfig | None = None,
+    workspace: FusedWorkspace | None = None,
+) -> Any:
+    """`cat(every rank's a, gather_dim) @ b + bias`. `a` travels quantized.
+
+    `a` is `[..., K]` and `b` is `[K, N]`; gathering `a`'s last dimension gathers K. `recipe` casts
+    plain operands, and None keeps them in high precision. With `async_op`, the result is a handle
+    whose `wait()` gives the tensor.
+    """
+    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    return run("all_gather_matmul", a, b, bias, gather_dim, *settings, out, async_op)
+
+
+def matmul_reduce_scatter(
+    a: Tensor,
+    b: Tensor,
+    *,
+    scatter_dim: int = 0,
+    bias: Tensor | None = None,
+    group: Group = None,
+    out: Tensor | None = None,
+    async_op: bool = False,
+    recipe: str | Recipe | None = "mxfp8",
+    config: FusedConfig | None = None,
+    workspace: FusedWorkspace | None = None,
+) -> Any:
+    """This rank's chunk, along `scatter_dim`, of `sum(every rank's a @ b) + bias`.
+
+    `bias` is the same on every rank. The options are those of `all_gather_matmul`.
+    """
+    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    return run("matmul_reduce_scatter", a, b, bias, scatter_dim, *settings, out, async_op)
+
+
+def matmul_all_reduce(
+    a: Tensor,
+    b: Tensor,
+    *,
+    bias: Tensor | None = None,
+    group: Group = None,
+    out: Tensor | None = None,
+    async_op: bool = False,
+    recipe: str | Recipe | None = "mxfp8",
+    config: FusedConfig | None = None,
+    workspace: FusedWorkspace | None = None,
+) -> Any:
+    """`sum(every rank's a @ b) + bias`. Each rank must give it the same gradient.
+
+    `bias` is the same on every rank. The options are those of `all_gather_matmul`.
+    """
+    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    return run("matmul_all_reduce", a, b, bias, 0, *settings, out, async_op)
+
+
+def matmul_all_gather(
+    a: Tensor,
+    b: Tensor,
+    *,
+    gather_dim: int = 0,
+    bias: Tensor | None = None,
+    group: Group = None,
+    out: Tensor | None = None,
+    async_op: bool = False,
+    recipe: str | Recipe | None = "mxfp8",
+    config: FusedConfig | None = None,
+    workspace: FusedWorkspace | None = None,
+) -> Any:
+    """`cat(every rank's a @ b + bias, gather_dim)`. Each rank must give it the same gradient.
+
+    The results travel in high precision. The options are those of `all_gather_matmul`.
+    """
+    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    return run("matmul_all_gather", a, b, bias, gather_dim, *settings, out, async_op)
+
+
+def run(
+    name: str,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None,
+    dim: int,
+    state: LayerState,
+    ranks: Ranks,
+    out: Tensor | None = None,
+    async_op: bool = False,
+) -> Any:
+    _check_operands(name, a, b, bias, state)
+    route, shape = plan_route(name, a.shape, b.shape, dim, ranks)
+    differentiable = torch.is_grad_enabled()
+    needs = differentiable and a.requires_grad, differentiable and b.requires_grad
+    x, weight = a.flatten(0, -2), b.t()
+    if isinstance(a, QuantizedTensor) and not isinstance(x, QuantizedTensor):
+        raise ValueError(f"{name} needs a quantized a to have its blocks along the last dimension")
+    bias = bias.dequantize() if isinstance(bias, QuantizedTensor) else bias
+    call = state.call(x.dtype, x.device, weight, needs)
+    if out is not None:
+        _check_out(name, out, shape, call.dtype, [a, b] if bias is None else [a, b, bias])
+
+    def finish(started: Any) -> Tensor:
+        y: Tensor = CollectiveLinear.apply(x, weight, bias, call, route, started).view(shape)
+        return y if out is None else out.copy_(y)
+
+    if not async_op:
+        return finish(None)
+    with torch.no_grad():
+        started = start_forward(x, weight, bias, call, route)
+
+    def finish_later() -> Tensor:
+        with torch.set_grad_enabled(differentiable):
+            return finish(started)
+
+    return Handle(finish_later)
+
+
+def plan_route(
+    name: str, a: Sequence[int], b: Sequence[int], dim: int, ranks: Ranks
+) -> tuple[Route, list[int]]:
+    """For operands of these shapes: the route, and the result's shape."""
+    dim, world = checked_dim(name, dim, len(a)), ranks.world
+    is_last, gathers_input = dim == len(a) - 1, name == "all_gather_matmul"
+    k = a[-1] * world if gathers_input and is_last else a[-1]
+    if k != b[0]:
+        raise ValueError(
+            f"{name} can't multiply shapes {tuple(a)} and {tuple(b)}: b needs {k} rows"
+        )
+    shape = [*a[:-1], b[1]]
+    if name == "matmul_reduce_scatter":
+        check_divides(name, shape, dim, world)
+        shape[dim] //= world
+    elif name == "matmul_all_gather" or (gathers_input and not is_last):
+        shape[dim] *= world
+    if is_last:
+        return Route(name, "K" if gathers_input else "N", 1, ranks), shape
+    return Route(name, "M", runs_before(a, dim), ranks), shape
+
+
+def runs_before(shape: Sequence[int], dim: int) -> int:
+    runs = math.prod(shape[:dim])
+    return runs if runs else 1
+
+
+def checked_dim(name: str, dim: int, ndim: int) -> int:
+    if not isinstance(dim, int) or isinstance(dim, bool):
+        raise TypeError(f"{name} takes an int as its dimension, got {dim!r}")
+    if not -ndim <= dim < ndim:
+        raise ValueError(f"{name} has no dimension {dim}; choose from {-ndim} to {ndim - 1}")
+    return dim % ndim
+
+
+def check_divides(name: str, shape: Sequence[int], dim: int, world: int) -> None:
+    if shape[dim] % world:
+        raise ValueError(
+            f"{name} can't split dimension {dim} of shape {tuple(shape)} evenly over {world} "
+            f"ranks; pad it to a multiple of {world}"
+        )
+
+
+def _check_operands(name: str, a: Tensor, b: Tensor, bias: Any, state: LayerState) -> None:
+    for operand in (a, b) if bias is None else (a, b, bias):
+        if not isinstance(operand, Tensor) or isinstance(operand, DTensor):
+            raise TypeError(f"{name} takes this rank's own tensors, got {type(operand).__name__}")
+        check_input(operand, name)
+        if operand.device != a.device:
+            raise ValueError(f"{name} got tensors on {a.device} and {operand.device}")
+    if a.ndim < 2 or b.ndim != 2:
+        raise ValueError(
+            f"{name} needs shapes (..., M, K) and (K, N), got {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+    if bias is not None and bias.shape != b.shape[1:]:
+        raise ValueError(f"{name} needs a bias of shape ({b.shape[1]},), got {tuple(bias.shape)}")
+    if state.recipe.amax_history:
+        raise ValueError(
+            f"{name} can't use delayed scaling, whose history differs from rank to rank; "
+            "use float8_tensorwise"
+        )
+
+
+def _check_out(
+    name: str, out: Tensor, shape: list[int], dtype: torch.dtype, operands: list[Tensor]
+) -> None:
+    if not isinstance(out, Tensor) or isinstance(out, (QuantizedTensor, DTensor)):
+        raise TypeError(f"{name} needs a plain tensor as out, got {type(out).__name__}")
+    if (list(out.shape), out.dtype, out.device) != (shape, dtype, operands[0].device):
+        raise ValueError(
+            f"{name} gives {tuple(shape)} {dtype} on {operands[0].device}, but out is "
+            f"{tuple(out.shape)} {out.dtype} on {out.device}"
+        )
+    if torch.is_grad_enabled() and any(t.requires_grad for t in (out, *operands)):
+        raise ValueError(f"{name} with out= has no gradient; leave it out, or use torch.no_grad()")
+
+
+# Dynamo can't call a cache, nor use an object that a constant function gives. It can use a name.
+_names: dict[str, str] = {}
+_states = types.SimpleNamespace()
+
+
+def _state_for(recipe: str | Recipe | None) -> LayerState:
+    if recipe is None:
+        return UNQUANTIZED
+    checked: Any = as_recipe(recipe)
+    state: LayerState = getattr(_states, _state_name(checked._json))
+    return state
+
+
+@torch.compiler.assume_constant_result
+def _state_name(recipe: str) -> str:
+    if recipe not in _names:
+        state = LayerState(Recipe.from_dict(json.loads(recipe)), 1, torch.device("meta"))
+        setattr(_states, _names.setdefault(recipe, f"state_{len(_names)}"), state)
+    return _names[recipe]

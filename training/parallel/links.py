@@ -1,0 +1,129 @@
+"""How a pipeline's chunks get from rank to rank.
+
+In one exchange, each rank sends every other the same list of shapes: `open`, then `send` each in
+order, `wait_for` every peer, and `close`. `open` gives an inbox for each shape, with a slot for
+each rank, which is valid until the next `open`.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from mxtensor.quant_kernels.scheme import round_up
+from mxtensor.training.parallel.split import ALIGNMENT
+
+# Clear of the tags that a program's own sends are likely to use.
+_FIRST_TAG = 0x4D58
+_BARRIER_CHANNEL, _ARRIVAL_CHANNEL = range(2)
+
+
+class PointToPoint:
+    """The process group's own sends and receives."""
+
+    name = "send and receive"
+
+    def open(
+        self, group: dist.ProcessGroup, device: torch.device, likes: Sequence[Tensor]
+    ) -> list[Tensor]:
+        self._group, self._sends = group, list[Any]()
+        inboxes = [like.new_empty((group.size(), *like.shape), device=device) for like in likes]
+        self._arrivals = {
+            peer: [group.recv([box[peer]], peer, _FIRST_TAG + i) for i, box in enumerate(inboxes)]
+            for peer in set(range(group.size())) - {group.rank()}
+        }
+        return inboxes
+
+    def send(self, peer: int, index: int, tensor: Tensor) -> None:
+        self._sends.append(self._group.send([tensor.contiguous()], peer, _FIRST_TAG + index))
+
+    def wait_for(self, peer: int) -> None:
+        for work in self._arrivals.pop(peer):
+            work.wait()
+
+    def close(self) -> None:
+        for work in self._sends:
+            work.wait()
+        del self._group, self._sends
+
+
+class SymmetricMemory:
+    """Each rank copies into its own slot of its peers' buffers, on a stream of its own."""
+
+    name = "symmetric memory"
+
+    def __init__(self) -> None:
+        # Outgrown buffers stay, because a CUDA graph may still point into them.
+        self._buffers: list[tuple[Tensor, Any]] = []
+        self._transfers: Any = None
+        self._last_stream: Any = None
+
+    def open(
+        self, group: dist.ProcessGroup, device: torch.device, likes: Sequence[Tensor]
+    ) -> list[Tensor]:
+        self._streams, self._device = torch.get_device_module(device), device
+        self._transfers = self._transfers or self._streams.Stream(device)
+        self._layout = [(like.shape, like.dtype, like.nbytes) for like in likes]
+        sizes = (round_up(like.nbytes, ALIGNMENT) for like in likes)
+        *self._offsets, end = itertools.accumulate(sizes, initial=0)
+        self._slot = max(end, ALIGNMENT)
+        self._rank, self._world, self._sent = group.rank(), group.size(), list[Tensor]()
+        timeout = group._get_backend(device).options._timeout  # type: ignore[attr-defined]
+        self._timeout_ms = round(timeout.total_seconds() * 1000)
+        self._reserve(group, self._slot * group.size())
+
+        current = self._streams.current_stream(device)
+        if self._last_stream not in (None, current) and not _is_capturing(device):
+            current.wait_stream(self._last_stream)
+        # Past it, no rank is still reading what the previous exchange left in its buffer.
+        self._handle.barrier(_BARRIER_CHANNEL, self._timeout_ms)
+        return [self._inbox(self._rank, index) for index in range(len(likes))]
+
+    def send(self, peer: int, index: int, tensor: Tensor) -> None:
+        # Held until `close`, or the allocator would reuse its memory during the copy.
+        self._sent.append(tensor := tensor.contiguous())
+        self._transfers.wait_stream(self._streams.current_stream(self._device))
+        with self._streams.stream(self._transfers):
+            self._inbox(peer, index)[self._rank].copy_(tensor)
+            if index == len(self._layout) - 1:
+                self._handle.put_signal(peer, _ARRIVAL_CHANNEL, self._timeout_ms)
+
+    def wait_for(self, peer: int) -> None:
+        self._handle.wait_signal(peer, _ARRIVAL_CHANNEL, self._timeout_ms)
+
+    def close(self) -> None:
+        self._last_stream = self._streams.current_stream(self._device)
+        self._last_stream.wait_stream(self._transfers)
+        self._sent.clear()
+
+    @property
+    def _handle(self) -> Any:
+        return self._buffers[-1][1]
+
+    def _reserve(self, group: dist.ProcessGroup, size: int) -> None:
+        import torch.distributed._symmetric_memory as symmetric
+
+        capacity = len(self._buffers[-1][0]) if self._buffers else 0
+        if size > capacity:
+            size = max(size, 2 * capacity)
+            buffer = symmetric.empty(size, dtype=torch.uint8, device=self._device)
+            self._buffers.append((buffer, symmetric.rendezvous(buffer, group)))
+
+    def _inbox(self, owner: int, index: int) -> Tensor:
+        (shape, dtype, size), start = self._layout[index], self._offsets[index]
+        slots: Tensor = self._handle.get_buffer(owner, (self._world, self._slot), torch.uint8)
+        return slots[:, start : start + size].view(dtype).view(self._world, *shape)
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+Link = PointToPoint | SymmetricMemory
+
+
+def link_for(device: torch.device) -> Link:
+    return SymmetricMemory() if device.type == "cuda" else PointToPoint()

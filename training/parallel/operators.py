@@ -1,0 +1,103 @@
+"""The collectives as `torch.library` operators, so that a compiled graph runs the eager code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch.matmul import OPERAND_SCHEMA, flatten_operand, unflatten_operands
+from mxtensor.dispatch.operands import Operand
+from mxtensor.quant_kernels.operators import decode, define_operator
+from mxtensor.training.parallel import strategies, transfers
+from mxtensor.training.parallel.split import Matrix, Split, shape_of
+from mxtensor.training.parallel.transfers import Pending
+from mxtensor.training.parallel.workspace import Ranks, find
+
+
+def collective(
+    kind: str,
+    matrix: Matrix,
+    ranks: Ranks,
+    axis: int = 0,
+    outer: int = 1,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """One of "all_gather", "reduce_scatter", "all_reduce", "largest" and "own_shard".
+
+    A packed matrix is gathered as it is, and then decoded to `dtype`.
+    """
+    fields = *flatten_operand(Operand(matrix)), kind, dtype, axis, outer, ranks.world, ranks.key
+    return _collective(*fields) if torch.compiler.is_compiling() else _run_collective(*fields)
+
+
+def start_matmul(
+    kind: str, a: Matrix, b: Matrix, ranks: Ranks, axis: int, outer: int, *options: Any
+) -> Pending:
+    """`options` are those of a `Job`, from `bias` to `joins`."""
+    operands = *flatten_operand(Operand(a)), *flatten_operand(Operand(b))
+    fields = *operands, kind, *options, axis, outer, ranks.world, ranks.key
+    if not torch.compiler.is_compiling():
+        return _start_matmul(*fields)
+    result = _collective_matmul(*fields)
+    return lambda: result
+
+
+def _run_collective(*fields: Any) -> Tensor:
+    ((matrix, _),), (kind, dtype, axis, outer, world, key) = unflatten_operands(fields, 1)
+    data, split = fields[0], Split(axis, outer, world)
+    group = find(key, world, data.device)._group
+    if kind == "all_gather":
+        whole = split.join(matrix, transfers.gather_parts(matrix, group)())
+        return whole.contiguous() if isinstance(whole, Tensor) else decode(whole, dtype)
+    if kind == "reduce_scatter":
+        return transfers.reduce_scatter(data, split, group)()
+    if kind == "largest":
+        return transfers.largest(data, group)
+    if kind == "own_shard":
+        return split.shard(data, group.rank()).clone(memory_format=torch.contiguous_format)
+    return transfers.all_reduce_(data.clone(memory_format=torch.contiguous_format), group)()
+
+
+def _fake_collective(*fields: Any) -> Tensor:
+    ((matrix, _),), (kind, dtype, axis, outer, world, _) = unflatten_operands(fields, 1)
+    shape = result_shape(kind, shape_of(matrix), Split(axis, outer, world))
+    result: Tensor = fields[0].new_empty(shape, dtype=dtype)
+    return result
+
+
+def _start_matmul(*fields: Any) -> Pending:
+    (a, b), (kind, *options, axis, outer, world, key) = unflatten_operands(fields, 2)
+    workspace = find(key, world, fields[0].device)
+    job = strategies.Job._make((a.matrix, b.matrix, *options, Split(axis, outer, world), workspace))
+    return strategies.start(kind, job)
+
+
+def _fake_matmul(*fields: Any) -> Tensor:
+    (a, b), (kind, _, dtype, *_, axis, outer, world, _) = unflatten_operands(fields, 2)
+    shape: Any = [shape_of(a.matrix)[0], shape_of(b.matrix)[0]]
+    if kind not in ("gather_a", "gather_b"):
+        shape = result_shape(kind, shape, Split(axis, outer, world))
+    elif axis == 0:
+        shape[kind == "gather_b"] *= world
+    result: Tensor = fields[0].new_empty(shape, dtype=dtype)
+    return result
+
+
+def result_shape(kind: str, shape: Any, split: Split) -> list[int]:
+    if kind in ("all_gather", "gather_result"):
+        return split.whole_shape(shape)
+    return split.shard_shape(shape) if kind in ("reduce_scatter", "own_shard") else list(shape)
+
+
+_RANKS = "int axis, SymInt outer, int world, str workspace"
+_collective = define_operator(
+    f"collective({OPERAND_SCHEMA.format('x')}, str kind, ScalarType? dtype, {_RANKS}) -> Tensor",
+    _run_collective,
+    _fake_collective,
+)
+_collective_matmul = define_operator(
+    f"collective_matmul({OPERAND_SCHEMA.format('a')}, {OPERAND_SCHEMA.format('b')}, str kind, "
+    f"Tensor? bias, ScalarType dtype, str backend, str role, bool joins, {_RANKS}) -> Tensor",
+    lambda *fields: _start_matmul(*fields)().contiguous(),
+    _fake_matmul,
+)

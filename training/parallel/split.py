@@ -1,0 +1,105 @@
+"""How a matrix, plain or packed, is cut into one shard per rank, and what of it travels."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+from mxtensor.quant_kernels.formats import PER_ROW, PER_TENSOR
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.scheme import Scheme, round_up
+
+Matrix = Packed | Tensor
+
+ALIGNMENT = 256
+"""In bytes, for a matrix that starts inside a larger buffer."""
+
+
+class Split(NamedTuple):
+    """`axis` is `outer` runs, each with an equal slice for every rank.
+
+    The rows of a `[batch, sequence, features]` tensor, split by sequence, have `outer = batch`.
+    Packed columns must be cut between blocks.
+    """
+
+    axis: int
+    outer: int
+    world: int
+
+    def stacked(self, whole: Tensor) -> Tensor:
+        """The shards along a new first dimension."""
+        return self._slices(whole).flatten(self.axis + 1, self.axis + 2)
+
+    def joined(self, stack: Tensor) -> Tensor:
+        """The inverse of `stacked`."""
+        runs = stack.unflatten(self.axis + 1, (self.outer, -1)).movedim(0, self.axis + 1)
+        return runs.flatten(self.axis, self.axis + 2)
+
+    def shard(self, whole: Tensor, rank: int) -> Tensor:
+        return self._slices(whole)[rank].flatten(self.axis, self.axis + 1)
+
+    def put(self, whole: Tensor, rank: int, shard: Tensor) -> None:
+        self._slices(whole)[rank].copy_(shard.unflatten(self.axis, (self.outer, -1)))
+
+    def whole_shape(self, shard: Sequence[int]) -> list[int]:
+        return [n * self.world if axis == self.axis else n for axis, n in enumerate(shard)]
+
+    def shard_shape(self, whole: Sequence[int]) -> list[int]:
+        return [n // self.world if axis == self.axis else n for axis, n in enumerate(whole)]
+
+    def take(self, whole: Matrix, rank: int) -> Matrix:
+        """`shard`, for a packed matrix too."""
+        if isinstance(whole, Tensor):
+            return self.shard(whole, rank)
+        parts = parts_of(whole)
+        cut = self._parts_cut(whole.scheme)
+        parts[:cut] = [self.shard(part, rank) for part in parts[:cut]]
+        return self._packed(parts, whole.scheme, self.shard_shape(shape_of(whole))[1])
+
+    def join(self, like: Matrix, stacks: Sequence[Tensor]) -> Matrix:
+        """From each rank's `parts_of` a shard. Scales that span ranks must be the same on all."""
+        if isinstance(like, Tensor):
+            return self.joined(stacks[0])
+        cut = self._parts_cut(like.scheme)
+        parts = [*map(self.joined, stacks[:cut]), *(stack[0] for stack in stacks[cut:])]
+        return self._packed(parts, like.scheme, self.whole_shape(shape_of(like))[1])
+
+    def _slices(self, whole: Tensor) -> Tensor:
+        return whole.unflatten(self.axis, (self.outer, self.world, -1)).movedim(self.axis + 1, 0)
+
+    def _parts_cut(self, scheme: Scheme) -> int:
+        """The codes, and the scales unless each of them spans the axis."""
+        return 1 if spans_ranks(scheme.block, self.axis) else 2
+
+    def _packed(self, parts: Sequence[Tensor], scheme: Scheme, length: int) -> Packed:
+        if self.axis == 0 and scheme.block != PER_TENSOR:
+            # A cut between rows may fall inside a square block.
+            scheme = scheme.replace(block=(1, scheme.block[1]))
+        return _assembled(parts, scheme, length)
+
+
+def spans_ranks(block: tuple[int, int] | None, axis: int) -> bool:
+    """Whether one scale over this block covers elements of several shards."""
+    return block == PER_TENSOR or (block == PER_ROW and axis == 1)
+
+
+def shape_of(matrix: Matrix) -> tuple[int, ...]:
+    return (matrix.rows, matrix.length) if isinstance(matrix, Packed) else tuple(matrix.shape)
+
+
+def parts_of(matrix: Matrix) -> list[Tensor]:
+    """What must travel: no padding, and no swizzle, which would interleave the shards."""
+    if isinstance(matrix, Tensor):
+        return [matrix]
+    # Four elements are whole bytes in every format.
+    codes = matrix.codes[:, : matrix.scheme.bytes_in(round_up(matrix.length, 4))]
+    return [codes, matrix.scale_matrix(), *matrix.tensors()[2:]]
+
+
+def from_parts(like: Matrix, parts: Sequence[Tensor]) -> Matrix:
+    return parts[0] if isinstance(like, Tensor) else _assembled(parts, like.scheme, like.length)
+
+
+def _assembled(parts: Sequence[Tensor], scheme: Scheme, length: int) -> Packed:
+    packed = Packed.assemble(parts[0], parts[1], parts[2] if parts[2:] else None, scheme, length)
+    return packed.map(lambda part: part.clone() if part.storage_offset() % ALIGNMENT else part)

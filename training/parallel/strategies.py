@@ -1,0 +1,255 @@
+"""Each kind of GEMM with a collective, in bulk and as a pipeline.
+
+All compute `a @ b.T + bias`. Each starts its transfers, and returns the function that finishes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mxtensor.dispatch.matmul import backend_for, multiply
+from mxtensor.dispatch.operands import Gemm, Operand
+from mxtensor.quant_kernels.layouts import pad_to
+from mxtensor.quant_kernels.scheme import round_up
+from mxtensor.training.parallel import transfers
+from mxtensor.training.parallel.split import (
+    ALIGNMENT,
+    Matrix,
+    Split,
+    from_parts,
+    parts_of,
+    shape_of,
+)
+from mxtensor.training.parallel.transfers import Pending
+from mxtensor.training.parallel.workspace import FusedWorkspace
+
+
+class Job(NamedTuple):
+    """`split` is that of the gathered operand, or else of the result.
+
+    `joins` says that the shards' scales agree wherever one spans ranks.
+    """
+
+    a: Matrix
+    b: Matrix
+    bias: Tensor | None
+    dtype: torch.dtype
+    backend: str
+    role: str
+    joins: bool
+    split: Split
+    workspace: FusedWorkspace
+
+    @property
+    def rank(self) -> int:
+        return self.workspace._group.rank()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the local product."""
+        return shape_of(self.a)[0], shape_of(self.b)[0]
+
+    @property
+    def sum_dtype(self) -> torch.dtype:
+        return torch.promote_types(self.dtype, self.workspace._config.reduce_dtype or self.dtype)
+
+    def peers(self, direction: int) -> list[int]:
+        """Round the ring, so that at each step every rank has a different partner."""
+        world = self.split.world
+        return [(self.rank + direction * step) % world for step in range(1, world)]
+
+    def multiply(
+        self,
+        a: Matrix,
+        b: Matrix,
+        dtype: torch.dtype,
+        bias: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        direct = out if out is not None and out.storage_offset() % ALIGNMENT == 0 else None
+        gemm = Gemm(Operand(a), Operand(b), bias, dtype, self.role == "forward", 1, direct)
+        product = multiply(gemm, self.backend, self.role, a if isinstance(a, Tensor) else a.codes)
+        return product if out is None or product is out else out.copy_(product)
+
+    def empty(self, shape: Sequence[int]) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.workspace._device)
+
+    def open(self, likes: Sequence[Tensor]) -> list[Tensor]:
+        return self.workspace._link.open(self.workspace._group, self.workspace._device, likes)
+
+    def with_bias(self, total: Tensor, is_shard: bool = False) -> Tensor:
+        bias = self.bias
+        if bias is not None and is_shard and self.split.axis == 1:
+            bias = self.split.shard(bias[None], self.rank)
+        return (total if bias is None else total.add_(bias)).to(self.dtype)
+
+
+def gather_a(job: Job) -> Pending:
+    stacks = transfers.gather_parts(job.a, job.workspace._group)
+    if job.joins:
+        return lambda: job.multiply(job.split.join(job.a, stacks()), job.b, job.dtype, job.bias)
+    return lambda: _shard_by_shard(
+        job, enumerate(from_parts(job.a, parts) for parts in zip(*stacks(), strict=True))
+    )
+
+
+def gather_b(job: Job) -> Pending:
+    stacks = transfers.gather_parts(job.b, job.workspace._group)
+    return lambda: job.multiply(job.a, job.split.join(job.b, stacks()), job.dtype, job.bias)
+
+
+def reduce_scatter(job: Job) -> Pending:
+    partial = job.multiply(job.a, job.b, job.sum_dtype)
+    total = transfers.reduce_scatter(partial, job.split, job.workspace._group)
+    return lambda: job.with_bias(total(), is_shard=True)
+
+
+def all_reduce(job: Job) -> Pending:
+    total = transfers.all_reduce_(job.multiply(job.a, job.b, job.sum_dtype), job.workspace._group)
+    return lambda: job.with_bias(total())
+
+
+def gather_result(job: Job) -> Pending:
+    shard = job.multiply(job.a, job.b, job.dtype, job.bias)
+    stacks = transfers.gather_parts(shard, job.workspace._group)
+    return lambda: job.split.joined(stacks()[0])
+
+
+def gather_a_pipelined(job: Job) -> Pending:
+    link, parts = job.workspace._link, [part.contiguous() for part in parts_of(job.a)]
+    with transfers.recorded("all_gather", link.name, job.a):
+        inboxes = job.open(parts)
+        for peer in job.peers(1):
+            for index, part in enumerate(parts):
+                link.send(peer, index, part)
+
+    def arrivals() -> Iterator[tuple[int, Matrix]]:
+        yield job.rank, job.a
+        for peer in job.peers(-1):
+            link.wait_for(peer)
+            yield peer, from_parts(job.a, [inbox[peer] for inbox in inboxes])
+        link.close()
+
+    return lambda: _shard_by_shard(job, arrivals())
+
+
+def reduce_scatter_pipelined(job: Job) -> Pending:
+    link, split = job.workspace._link, job.split
+
+    def partial_for(rank: int, out: Tensor | None = None) -> Tensor:
+        operands = [job.a, job.b]
+        operands[split.axis] = split._replace(axis=0).take(operands[split.axis], rank)
+        return job.multiply(operands[0], operands[1], job.sum_dtype, out=out)
+
+    whole = torch.empty(job.shape, dtype=job.sum_dtype, device="meta")
+    with transfers.recorded("reduce_scatter", link.name, whole):
+        (inbox,) = job.open([split.shard(whole, 0)])
+    for peer in job.peers(1):
+        link.send(peer, 0, partial_for(peer))
+    partial_for(job.rank, inbox[job.rank])
+
+    def finish() -> Tensor:
+        for peer in job.peers(-1):
+            link.wait_for(peer)
+        total = inbox.sum(0)
+        link.close()
+        return job.with_bias(total, is_shard=True)
+
+    return finish
+
+
+def all_reduce_pipelined(job: Job) -> Pending:
+    """Each rank sums a share of the rows and sends it on, so all end with the same bits."""
+    a, (rows, length), world = job.a, shape_of(job.a), job.split.world
+    padded = round_up(rows, world)
+    a = pad_to(a, padded, length) if isinstance(a, Tensor) else a.padded_to(padded)
+    job = job._replace(a=a, split=Split(0, 1, world))
+    reduced = reduce_scatter_pipelined(job)
+
+    def finish() -> Tensor:
+        shard = reduced()
+        return _spread(job, shard.shape, [shard], [shard])()[:rows]
+
+    return finish
+
+
+def gather_result_pipelined(job: Job) -> Pending:
+    """The rows go in as many pieces as there are ranks."""
+    (rows, columns), a, count = job.shape, job.a, job.split.world
+    ends = [(rows * index // count, rows * (index + 1) // count) for index in range(count)]
+    likes = [torch.empty(b - a, columns, dtype=job.dtype, device="meta") for a, b in ends]
+    pieces = (a[slice(*pair)] if isinstance(a, Tensor) else a.take_rows(*pair) for pair in ends)
+    products = (job.multiply(piece, job.b, job.dtype, job.bias) for piece in pieces)
+    return _spread(job, job.shape, likes, products)
+
+
+def _spread(
+    job: Job, shape: Sequence[int], likes: Sequence[Tensor], pieces: Iterable[Tensor]
+) -> Pending:
+    """Gathers a shard, each of whose pieces is sent as soon as it is computed."""
+    link, own = job.workspace._link, []
+    shard = torch.empty(shape, dtype=job.dtype, device="meta")
+    with transfers.recorded("all_gather", link.name, shard):
+        inboxes = job.open(likes)
+    for index, piece in enumerate(pieces):
+        own.append(piece)
+        for peer in job.peers(1):
+            link.send(peer, index, piece)
+
+    def finish() -> Tensor:
+        whole = job.empty(job.split.whole_shape(shape))
+        for rank in job.rank, *job.peers(-1):
+            if rank != job.rank:
+                link.wait_for(rank)
+            parts = own if rank == job.rank else [inbox[rank] for inbox in inboxes]
+            job.split.put(whole, rank, torch.cat(parts) if len(parts) > 1 else parts[0])
+        link.close()
+        return whole
+
+    return finish
+
+
+def _shard_by_shard(job: Job, shards: Iterable[tuple[int, Matrix]]) -> Tensor:
+    """One GEMM for each rank's shard of `a`."""
+    split = job.split
+    if split.axis == 0:
+        whole = job.empty(split.whole_shape(job.shape))
+        for rank, shard in shards:
+            if split.outer == 1:
+                job.multiply(shard, job.b, job.dtype, job.bias, out=split.shard(whole, rank))
+            else:
+                split.put(whole, rank, job.multiply(shard, job.b, job.dtype, job.bias))
+        return whole
+    wide = torch.promote_types(job.dtype, torch.float32)
+    terms = (job.multiply(shard, split.take(job.b, rank), wide) for rank, shard in shards)
+    total = next(terms)
+    for term in terms:
+        total += term
+    return job.with_bias(total)
+
+
+class Kind(NamedTuple):
+    bulk: Callable[[Job], Pending]
+    pipeline: Callable[[Job], Pending] | None
+
+
+KINDS = {
+    "gather_a": Kind(gather_a, gather_a_pipelined),
+    "gather_b": Kind(gather_b, None),
+    "reduce_scatter": Kind(reduce_scatter, reduce_scatter_pipelined),
+    "all_reduce": Kind(all_reduce, all_reduce_pipelined),
+    "gather_result": Kind(gather_result, gather_result_pipelined),
+}
+
+
+def start(kind: str, job: Job) -> Pending:
+    bulk, pipeline = KINDS[kind]
+    # A forced backend's refusal must come before any transfer.
+    gemm = Gemm(Operand(job.a), Operand(job.b), None, job.dtype, False, 1)
+    backend_for(gemm, job.backend, job.workspace._device)
+    # A weight gradient's gather hides behind the input gradient's GEMM, with no split of its own.
+    if pipeline is None or job.role == "wgrad" or job.workspace._config.strategy == "bulk":
+        return bulk(job)
+    return job.workspace._in_turn(lambda: pipeline(job))

@@ -1,0 +1,132 @@
+"""Styles for `parallelize_module` whose collectives are fused with a converted layer's GEMMs."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Partial, Placement, Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, ParallelStyle, RowwiseParallel
+
+from mxtensor.training.parallel import dtensor, functions
+from mxtensor.training.parallel.workspace import (
+    FusedConfig,
+    FusedWorkspace,
+    Ranks,
+    checked_config,
+    ranks_of,
+)
+from mxtensor.training.state import LayerState, state_of
+
+
+class Fused(NamedTuple):
+    """What a styled layer runs: one of the four functions, along `dim`."""
+
+    name: str
+    dim: int
+    ranks: Ranks
+    strategy: str
+
+    def __str__(self) -> str:
+        return f"runs as {self.name}, {self.strategy}"
+
+    def linear(self, state: LayerState, x: Any, weight: Any, bias: Any) -> Tensor:
+        dim, last = functions.checked_dim(self.name, self.dim, x.ndim), Shard(x.ndim - 1)
+        x_placement, y_placement = {
+            "all_gather_matmul": (Shard(dim), last),
+            "matmul_all_gather": (Replicate(), Replicate()),
+            "matmul_reduce_scatter": (last, Shard(dim)),
+            "matmul_all_reduce": (last, Replicate()),
+        }[self.name]
+        # On the whole shape, which every rank sees alike.
+        if self.name in ("all_gather_matmul", "matmul_all_gather"):
+            whole = x.shape if x_placement.is_shard() else (*x.shape[:-1], weight.shape[0])
+            functions.check_divides(self.name, whole, dim, self.ranks.world)
+        if x.placements != (x_placement,):
+            x = x.redistribute(placements=[x_placement])
+        a = x.to_local(grad_placements=[x_placement if x_placement.is_shard() else Partial()])
+        b, bias = weight.to_local().t(), None if bias is None else bias.to_local()
+        y = functions.run(self.name, a, b, bias, dim, state, self.ranks)
+        return dtensor.from_local(y, x, weight, [y_placement])
+
+
+class _FusedStyle(ParallelStyle):
+    def __init__(
+        self,
+        *,
+        input_layouts: Placement | None = None,
+        output_layouts: Placement | None = None,
+        use_local_output: bool = True,
+        config: FusedConfig | None = None,
+        workspace: FusedWorkspace | None = None,
+    ) -> None:
+        stock: Any = super()
+        stock.__init__(
+            input_layouts=input_layouts,
+            output_layouts=output_layouts,
+            use_local_output=use_local_output,
+        )
+        checked_config(config)
+        self._config, self._workspace = config, workspace
+
+    def _function(self) -> tuple[str, int]:
+        raise NotImplementedError
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        if not isinstance(module, nn.Linear):
+            raise TypeError(
+                f"{type(self).__name__} takes an nn.Linear, not {type(module).__name__}"
+            )
+        ranks = ranks_of(device_mesh, self._config, self._workspace)
+        config = self._workspace._config if self._workspace else checked_config(self._config)
+        fused = Fused(*self._function(), ranks, config.strategy)
+        stock: Any = super()
+        stock._apply(module, device_mesh)
+        vars(module)[dtensor.STYLE] = fused
+        return module
+
+
+class FusedColwiseParallel(_FusedStyle, ColwiseParallel):
+    """As `ColwiseParallel`, with the gather fused into a converted layer.
+
+    `input_layouts=Shard(d)` runs `all_gather_matmul`, and otherwise `output_layouts=Replicate()`
+    runs `matmul_all_gather`. A layer that is not converted runs as under the stock style.
+    """
+
+    def _function(self) -> tuple[str, int]:
+        if type(source := self.input_layouts[0]) is Shard:
+            return "all_gather_matmul", source.dim
+        if self.output_layouts[0].is_replicate():
+            return "matmul_all_gather", -1
+        raise ValueError(
+            "FusedColwiseParallel has no gather to fuse: give it input_layouts=Shard(dim) or "
+            "output_layouts=Replicate(), or use ColwiseParallel"
+        )
+
+    def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
+        self.desired_input_layouts: Any = self.input_layouts
+        super()._apply(module, device_mesh).register_forward_pre_hook(_gather_unless_converted)
+        return module
+
+
+def _gather_unless_converted(module: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    if state_of(module) is None:
+        return inputs[0].redistribute(placements=[Replicate()], async_op=True)
+    return None
+
+
+class FusedRowwiseParallel(_FusedStyle, RowwiseParallel):
+    """As `RowwiseParallel`, with the sum fused into a converted layer.
+
+    `output_layouts=Shard(d)` runs `matmul_reduce_scatter`, and the default `matmul_all_reduce`.
+    A layer that is not converted runs as under the stock style.
+    """
+
+    def _function(self) -> tuple[str, int]:
+        if type(target := self.output_layouts[0]) is Shard:
+            return "matmul_reduce_scatter", target.dim
+        if target.is_replicate():
+            return "matmul_all_reduce", 0
+        raise ValueError(
+            f"FusedRowwiseParallel has no sum to fuse with output_layouts={target!r}; "
+            "use RowwiseParallel"
+        )

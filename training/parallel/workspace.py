@@ -1,0 +1,189 @@
+"""`FusedConfig`, `FusedWorkspace`, and the name by which an operator finds a workspace."""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+
+from mxtensor.quant_kernels.formats import check_choice
+from mxtensor.training.parallel import links, transfers
+from mxtensor.training.parallel.transfers import Pending
+
+Group = dist.ProcessGroup | DeviceMesh | None
+
+_STRATEGIES = ("bulk", "pipeline")
+_SUM_DTYPES = {"result": None, "float32": torch.float32}
+_SETTINGS_BYTES = 128
+
+
+@dataclass(frozen=True, kw_only=True)
+class FusedConfig:
+    """How a GEMM and its collective run.
+
+    `strategy` is "bulk", one collective of the process group, or "pipeline", which overlaps each
+    chunk's transfer with another's GEMM. Partial sums travel in the result's dtype, or in
+    `reduce_dtype=torch.float32`.
+    """
+
+    strategy: str = "bulk"
+    reduce_dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("strategy", self.strategy, _STRATEGIES)
+        check_choice("reduce_dtype", self.reduce_dtype, _SUM_DTYPES.values())
+
+
+_DEFAULT_CONFIG = FusedConfig()
+
+
+class FusedWorkspace:
+    """The buffers and stream that calls on one group, config and device reuse.
+
+    Every rank of the group must make it together; they compare their settings. It grows to fit
+    the largest call. By default, `device` is the current CUDA device, or else the CPU.
+    """
+
+    def __init__(
+        self,
+        group: Group = None,
+        config: FusedConfig | None = None,
+        *,
+        device: torch.device | str | None = None,
+    ) -> None:
+        group, self._config = _checked_group(group), checked_config(config)
+        # Weak, so that destroying the group closes its connections.
+        self._group_ref, self._group_name = weakref.ref(group), group.group_name
+        default = "cuda" if torch.cuda.is_available() else "cpu"
+        self._device = torch.empty(0, device=default if device is None else device).device
+        _compare_settings(group, self._device, f"{self._config} on {self._device.type}")
+        self._link = links.link_for(self._device)
+        self._unfinished: Callable[[], object] | None = None
+        self._number = next(_numbers)
+        _by_number[self._number] = self
+
+    def __deepcopy__(self, memo: object) -> "FusedWorkspace":
+        return self
+
+    @property
+    def _group(self) -> dist.ProcessGroup:
+        group = self._group_ref()
+        if group is None:
+            raise RuntimeError("the workspace's process group was destroyed; make a new workspace")
+        return group
+
+    def _in_turn(self, start: Callable[[], Pending]) -> Pending:
+        """Start a call that uses the link, once any earlier one has finished with it."""
+        if self._unfinished is not None:
+            self._unfinished()
+        self._unfinished = _refuse_after_failure
+        finish, results = start(), list[Tensor]()
+
+        def finish_once() -> Tensor:
+            if not results:
+                if self._unfinished is not finish_once:
+                    _refuse_after_failure()
+                self._unfinished = _refuse_after_failure
+                results.append(finish())
+                self._unfinished = None
+            return results[0]
+
+        self._unfinished = finish_once
+        return finish_once
+
+
+def _refuse_after_failure() -> NoReturn:
+    raise RuntimeError(
+        "a pipelined call on this workspace failed part-way, so its ranks may be out of step; "
+        "make a new process group and workspace"
+    )
+
+
+class Ranks(NamedTuple):
+    """`key` names a workspace in a compiled graph. `workspace` only keeps it alive."""
+
+    key: str
+    world: int
+    workspace: FusedWorkspace | None
+
+
+_numbers = itertools.count(1)
+_by_number: weakref.WeakValueDictionary[int, FusedWorkspace] = weakref.WeakValueDictionary()
+_defaults: weakref.WeakKeyDictionary[Any, dict[Any, FusedWorkspace]] = weakref.WeakKeyDictionary()
+
+
+def ranks_of(group: Group, config: FusedConfig | None, workspace: FusedWorkspace | None) -> Ranks:
+    """Checks that the three agree, without talking to any other rank."""
+    if workspace is None:
+        group, config = _checked_group(group), checked_config(config)
+        sums = "result" if config.reduce_dtype is None else "float32"
+        return Ranks(f"{group.group_name},{config.strategy},{sums}", group.size(), None)
+    if not isinstance(workspace, FusedWorkspace):
+        raise TypeError(f"workspace must be a FusedWorkspace, got {type(workspace).__name__}")
+    if group is not None and _checked_group(group).group_name != workspace._group_name:
+        raise ValueError("the workspace was made for another process group")
+    if config is not None and config != workspace._config:
+        raise ValueError(f"the workspace was made for {workspace._config}, not {config}")
+    return Ranks(str(workspace._number), workspace._group.size(), workspace)
+
+
+def find(key: str, world: int, device: torch.device) -> FusedWorkspace:
+    """A call that was given none shares a workspace with its like, which the first one makes."""
+    if key.isdecimal():
+        workspace = _by_number.get(int(key))
+        if workspace is None:
+            raise RuntimeError("the workspace no longer exists; keep it until the backward is done")
+    else:
+        name, strategy, sums = key.rsplit(",", 2)
+        group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        known = _defaults.setdefault(group, {})
+        if (key, device) not in known:
+            config = FusedConfig(strategy=strategy, reduce_dtype=_SUM_DTYPES[sums])
+            known[key, device] = FusedWorkspace(group, config, device=device)
+        workspace = known[key, device]
+    if workspace._device != device:
+        raise ValueError(
+            f"the workspace is on {workspace._device}, but the tensors are on {device}"
+        )
+    if workspace._group.size() != world:
+        raise ValueError(f"this was set up for {world} ranks, not {workspace._group.size()}")
+    return workspace
+
+
+def checked_config(config: FusedConfig | None) -> FusedConfig:
+    if config is not None and not isinstance(config, FusedConfig):
+        raise TypeError(f"config must be a FusedConfig, got {type(config).__name__}")
+    return _DEFAULT_CONFIG if config is None else config
+
+
+def _checked_group(group: Any) -> dist.ProcessGroup:
+    if not dist.is_initialized():
+        raise RuntimeError(
+            "there is no process group; call torch.distributed.init_process_group first"
+        )
+    if isinstance(group, DeviceMesh):
+        if group.ndim != 1:
+            raise ValueError(f"the mesh has {group.ndim} dimensions; pass one, as in mesh['tp']")
+        return group.get_group()
+    group = dist.group.WORLD if group is None else group
+    if not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"group must be a DeviceMesh or a process group that this rank is in, got {group!r}"
+        )
+    return group
+
+
+def _compare_settings(group: dist.ProcessGroup, device: torch.device, settings: str) -> None:
+    own = torch.tensor(list(settings.encode().ljust(_SETTINGS_BYTES)), dtype=torch.uint8)
+    seen = [bytes(row) for row in transfers.gather_stack(own.to(device), group)().tolist()]
+    for rank, other in enumerate(seen):
+        if other != seen[0]:
+            raise ValueError(
+                f"the ranks' settings differ: rank 0 has {seen[0].decode().strip()}, but rank "
+                f"{rank} has {other.decode().strip()}"
+            )
