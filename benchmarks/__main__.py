@@ -7,11 +7,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
-from benchmarks import blocks, breakdown, casts, fused, layers
+from benchmarks import blocks, breakdown, casts, chunking, fused, layers
+from benchmarks.measure import print_table
 
 SUITES = {
     "casts": casts.run,
@@ -23,6 +21,7 @@ SUITES = {
     "shapes": blocks.other_shapes,
     "host": layers.host_time,
     "crossover": layers.crossover,
+    "chunking": chunking.run,
     # Last, because the profiler slows every later launch.
     "breakdown": breakdown.run,
 }
@@ -36,18 +35,14 @@ def main() -> None:
     if not torch.cuda.is_available():
         sys.exit("benchmarks: these need an NVIDIA GPU")
 
-    console = Console(width=120, markup=False)
     setup = {"card": torch.cuda.get_device_name()}
     setup |= {package: version(package) for package in ("torch", "triton", "torchao")}
-    console.print(", ".join(f"{name} {value}" for name, value in setup.items()))
+    print(", ".join(f"{name} {value}" for name, value in setup.items()))
     results: dict[str, object] = {"setup": setup}
     for name in options.only:
         torch.manual_seed(0)
         results[name] = rows = list(SUITES[name]())
-        table = Table(*rows[0], title=name, box=box.SIMPLE_HEAD)
-        for row in rows:
-            table.add_row(*map(str, row.values()))
-        console.print(table)
+        print_table(name, rows)
         options.json.write_text(json.dumps(results, indent=1))
 
 

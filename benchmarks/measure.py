@@ -1,9 +1,12 @@
-"""Timing and checking, shared by the suites."""
+"""Timing, checking and printing, shared by the suites."""
 
 import statistics
 from collections.abc import Callable, Mapping
 
 import torch
+from rich import box
+from rich.console import Console
+from rich.table import Table
 from torch import Tensor
 
 Row = dict[str, object]
@@ -24,6 +27,13 @@ def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 4) -> di
             torch.cuda.synchronize()
             times[name] += map(torch.cuda.Event.elapsed_time, marks, marks[1:])
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def print_table(title: str, rows: list[Row]) -> None:
+    table = Table(*rows[0], title=title, box=box.SIMPLE_HEAD)
+    for row in rows:
+        table.add_row(*map(str, row.values()))
+    Console(width=120, markup=False).print(table)
 
 
 def checked_error(name: str, got: list[Tensor], want: list[Tensor], limit: float) -> float:

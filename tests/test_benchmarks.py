@@ -1,0 +1,28 @@
+"""The benchmarks that need more than a test machine has must still run."""
+
+import json
+import re
+import subprocess
+import sys
+
+import torch
+
+from benchmarks import chunking, cost_model
+from tests.helpers import relative_error
+
+
+def test_the_chunked_gemms_give_the_whole_ones_product():
+    for gathers in (True, False):
+        works = chunking.works(64, 96, 32, gathers, torch.device("cpu"))
+        assert relative_error(torch.cat(works["chunked"]()), works["whole"]()) < 1e-3
+
+
+def test_the_collectives_benchmark_reports_each_layer(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    options = ["--shrink=256", "--repeats=1", f"--trace={tmp_path / 'trace.json'}"]
+    command = [*launcher, "--local-addr=127.0.0.1", "-m", "benchmarks.collectives", *options]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    assert done.returncode == 0, done.stderr
+    assert re.findall(r"(?m)^ +([a-z ]+?)(?: +\d+\.\d+){4}", done.stdout) == list(cost_model.LAYERS)
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    assert any(event["name"].startswith("mxtensor.all_gather") for event in events)
