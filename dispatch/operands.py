@@ -8,8 +8,11 @@ import torch
 from torch import Tensor
 
 from mxtensor.quant_kernels.formats import Format
+from mxtensor.quant_kernels.groups import Groups
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme
+
+Matrix = Packed | Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,19 +22,19 @@ class TensorSpec:
     format: Format | None
     block: tuple[int, int] | None = None
     blocks_along_k: bool = True
+    grouped: bool = False
 
     @staticmethod
     @functools.cache
-    def of(scheme: Scheme | None, blocks_along_k: bool = True) -> "TensorSpec":
-        if scheme is None:
-            return TensorSpec(format=None)
-        return TensorSpec(format=scheme.format, block=scheme.block, blocks_along_k=blocks_along_k)
+    def of(scheme: Scheme | None, along_k: bool = True, grouped: bool = False) -> "TensorSpec":
+        format, block = (None, None) if scheme is None else (scheme.format, scheme.block)
+        return TensorSpec(format=format, block=block, blocks_along_k=along_k, grouped=grouped)
 
 
 class Operand(NamedTuple):
     """A matrix, `[K, rows]` if `transposed`. The matrices of a batch are stacked row-wise."""
 
-    matrix: Packed | Tensor
+    matrix: Matrix
     transposed: bool = False
 
     def shape(self, batch: int) -> tuple[int, int]:
@@ -65,3 +68,26 @@ class Gemm(NamedTuple):
     fast_accumulation: bool
     batch: int
     out: Tensor | None = None
+
+
+class GroupedGemm(NamedTuple):
+    """One call for all groups, on operands as `grouped_operators.cast` lays them out.
+
+    `a` is `[T, K]`, and `b` is `[E, N, K]`, or `[E * N, K]` if packed; the tail of the result may
+    be left unwritten. With `sums_groups`, they are `[M, P]` and `[N, P]`.
+    """
+
+    a: Matrix
+    b: Matrix
+    groups: Groups
+    sums_groups: bool
+    out_dtype: torch.dtype
+    fast_accumulation: bool
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Of the result."""
+        m, count = Operand(self.a).shape(1)[0], self.groups.number
+        if self.sums_groups:
+            return count, m, Operand(self.b).shape(1)[0]
+        return m, self.b.rows // count if isinstance(self.b, Packed) else self.b.shape[1]

@@ -2,14 +2,14 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from mxtensor.dispatch.backends import cublas, emulated
+from mxtensor.dispatch.backends import cublas, emulated, scaled_grouped_mm
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import Gemm, TensorSpec
+from mxtensor.dispatch.operands import Gemm, GroupedGemm, TensorSpec
 from mxtensor.quant_kernels.formats import check_choice
 
 AUTO = "auto"
@@ -22,17 +22,30 @@ class Backend:
     name: str
     refusal: Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
     run: Callable[[Gemm], Tensor]
+    run_grouped: Callable[[GroupedGemm], Tensor] | None = None
+
+    def refuses(
+        self, facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype
+    ) -> str | None:
+        if a.grouped and self.run_grouped is None:
+            return f"{self.name} has no grouped matmul"
+        return self.refusal(facts, a, b, out_dtype)
 
 
+_EMULATED = Backend(
+    name="emulated", refusal=lambda *_: None, run=emulated.run, run_grouped=emulated.run_grouped
+)
+_UNQUANTIZED = replace(_EMULATED, name="torch")
 # Fastest first; the last takes everything.
 BACKENDS = {
     backend.name: backend
     for backend in (
-        Backend(name="cublas", refusal=cublas.refusal, run=cublas.run),
-        Backend(name="emulated", refusal=lambda *_: None, run=emulated.run),
+        Backend(
+            name="cublas", refusal=cublas.refusal, run=cublas.run, run_grouped=scaled_grouped_mm.run
+        ),
+        _EMULATED,
     )
 }
-_UNQUANTIZED = Backend(name="torch", refusal=lambda *_: None, run=emulated.run)
 
 
 @dataclass
@@ -68,7 +81,7 @@ def choose(
         return _UNQUANTIZED, "kept in high precision"
     reasons: list[str] = []
     for backend in BACKENDS.values() if requested == AUTO else [BACKENDS[requested]]:
-        refusal = backend.refusal(facts, a, b, out_dtype)
+        refusal = backend.refuses(facts, a, b, out_dtype)
         if refusal is None:
             return backend, "; ".join(reasons) if requested == AUTO else "forced by use_backend"
         reasons.append(refusal)

@@ -11,6 +11,8 @@ from mxtensor.dispatch.selection import use_backend
 from mxtensor.interchange import from_torchao, to_torchao
 from mxtensor.quant_kernels.trace import trace
 from mxtensor.training.convert import convert_from_mx, convert_to_mx
+from mxtensor.training.experts.function import grouped_mm
+from mxtensor.training.experts.routing import Routing
 from mxtensor.training.explain import explain
 from mxtensor.training.recipes import Cast, Recipe
 from mxtensor.training.reuse import reuse_weight_casts
@@ -24,12 +26,14 @@ __all__ = [
     "Float8Tensor",
     "MXTensor",
     "Recipe",
+    "Routing",
     "TorchAOConfig",
     "convert_from_mx",
     "convert_to_mx",
     "distributed",
     "explain",
     "from_torchao",
+    "grouped_mm",
     "load_scaling_state",
     "ops",
     "reuse_weight_casts",

@@ -1,5 +1,6 @@
-"""GEMMs fused with collectives, the parallel styles that use them, and quantized FSDP2 gathers."""
+"""Collectives that send quantized bytes, and the GEMMs and parallel styles that use them."""
 
+from mxtensor.training.parallel.all_to_all import all_to_all
 from mxtensor.training.parallel.fsdp import quantize_weight_gathers
 from mxtensor.training.parallel.functions import (
     all_gather_matmul,
@@ -16,6 +17,7 @@ __all__ = [
     "FusedRowwiseParallel",
     "FusedWorkspace",
     "all_gather_matmul",
+    "all_to_all",
     "matmul_all_gather",
     "matmul_all_reduce",
     "matmul_reduce_scatter",

@@ -152,6 +152,12 @@ def _event(op: str, device: torch.device, shape: tuple[int, ...], **details: Any
     return Event(op=op, backend=backend, reason=reason, shapes=(tuple(shape),), **details)
 
 
+def cast_event(x: Tensor, scheme: Scheme, rowwise: bool, columnwise: bool, detail: str) -> Event:
+    role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
+    label = scheme.label + " folded" * scheme.folded
+    return _event("cast", x.device, x.shape, role=role + detail, formats=(label,))
+
+
 def take_packed(parts: list[Tensor], scheme: Scheme, length: int) -> Packed:
     codes, scales = parts.pop(0), parts.pop(0)
     tensor_scale = parts.pop(0) if scheme.format.scale == "e4m3" else None
@@ -177,13 +183,8 @@ def _cast_source(
     if seed is None and scheme.stochastic:
         raise ValueError("stochastic rounding needs a seed")
 
-    def describe() -> Event:
-        role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
-        role += f" of {source.function}" if source.function else ""
-        label = scheme.label + " folded" * scheme.folded
-        return _event("cast", x.device, x.shape, role=role, formats=(label,))
-
-    with record(describe):
+    of = source.function and f" of {source.function}"
+    with record(lambda: cast_event(x, scheme, rowwise, columnwise, of)):
         kernels = kernels_for(x.device) if x.numel() else reference
         matrix = reference.narrowed(evaluate(source)) if x.dtype == torch.float64 else source
         options = rowwise, columnwise, seed, prior_amax, maxima, measure

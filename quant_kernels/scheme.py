@@ -54,6 +54,12 @@ class Scheme:
         return self.replace(swizzled=False) if self.swizzled else self
 
     @functools.cached_property
+    def by_group(self) -> "Scheme":
+        """The scheme of a grouped cast's result, where a group's scale is in each of its rows."""
+        stored = self.stored.unswizzled
+        return stored.replace(block=PER_ROW) if stored.block == PER_TENSOR else stored
+
+    @functools.cached_property
     def outer_block(self) -> tuple[int, int] | None:
         """The row or tensor whose maximum must be known before any element is rounded."""
         if self.block == PER_TENSOR or self.format.scale == "e4m3":
@@ -151,7 +157,7 @@ def parse_scheme(key: str) -> Scheme:
     switches = {flag: flag in flags for flag in _FLAGS}
     scheme = Scheme(key, FORMATS[name], (rows, columns), scale_mode, int(align), **switches)
     # Filled now: a cached property that is first read while compiling breaks the graph.
-    _ = scheme.stored, scheme.unswizzled, scheme.outer_block
+    _ = scheme.stored, scheme.unswizzled, scheme.by_group, scheme.outer_block
     return scheme
 
 

@@ -14,6 +14,8 @@ from mxtensor.training.state import unwrapped
 
 FilterFn = Callable[[nn.Module, str], bool]
 
+ROUTER = "it is an MoE router"
+
 _ROUTER_PART = re.compile(r"(.*_)?router(_.*)?")
 _GATE_PART = re.compile(r"(.*_)?gate")
 _NARROWEST_FLOAT8 = 16
@@ -63,7 +65,7 @@ def _passes(filter_fn: FilterFn, module: nn.Module, names: list[str]) -> bool:
     except AttributeError as error:
         raise TypeError(
             f"filter_fn failed on layer {names[0]!r}: {error}. It is given every nn.Linear, "
-            "Conv1D and nn.MultiheadAttention"
+            "Conv1D, nn.MultiheadAttention and module of experts"
         ) from error
 
 
@@ -96,8 +98,8 @@ def _default_reason(
 ) -> str | None:
     if module in heads:
         return "it is the output head"
-    if any(_is_router(model, name) for name in names):
-        return "it is an MoE router"
+    if any(is_router(model, name) for name in names):
+        return ROUTER
     sides = [scheme.block[1] for scheme in quantized_operands(recipe).values()]
     block = max([_NARROWEST_FLOAT8, *sides])
     kind = layers.kind_of(module)
@@ -121,7 +123,7 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
     return heads
 
 
-def _is_router(model: nn.Module, name: str) -> bool:
+def is_router(model: nn.Module, name: str) -> bool:
     """Named a router, or named a gate and next to experts: an MLP's gate has no such sibling."""
     parts = name.split(".")
     for depth, part in enumerate(parts):

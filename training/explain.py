@@ -8,6 +8,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
 from mxtensor.training import layers
+from mxtensor.training.choice import ROUTER, is_router
 from mxtensor.training.convert import ASKED_TO_FUSE, LEFT_BECAUSE, check_model
 from mxtensor.training.fuser import decoder
 from mxtensor.training.parallel import dtensor, fsdp
@@ -82,7 +83,7 @@ def explain(model: nn.Module) -> Explanation:
             if ASKED_TO_FUSE in vars(module):
                 report = _with_fusion(report, obstacles.get(module, _UNKNOWN_PARENT))
             reports.append(report)
-        elif reason := _left_because(module):
+        elif reason := _left_because(model, name, module):
             reports.append(
                 LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
             )
@@ -95,7 +96,7 @@ def _with_fusion(report: LayerReport, obstacle: str | None) -> LayerReport:
     return replace(report, fused=False, reason=f"layer by layer: {obstacle}; {report.reason}")
 
 
-def _left_because(module: nn.Module) -> str | None:
+def _left_because(model: nn.Module, name: str, module: nn.Module) -> str | None:
     if layers.kind_of(module):
         return str(vars(module).get(LEFT_BECAUSE, "convert_to_mx has not seen it"))
     weights = module.parameters(recurse=False)
@@ -103,7 +104,7 @@ def _left_because(module: nn.Module) -> str | None:
         weight.ndim > 1 for weight in weights
     ):
         return None
-    return f"{type(module).__name__} is not a linear layer"
+    return ROUTER if is_router(model, name) else f"{type(module).__name__} is not a linear layer"
 
 
 def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -> LayerReport:
@@ -111,13 +112,15 @@ def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -
     if weight.is_meta:
         reason = "on the meta device: the backend is chosen once the weights are on a real one"
         return LayerReport(name=name, recipe=recipe, folded=False, backends={}, reason=reason)
-    plan = state.plan_on(weight.device)
+    plan, grouped = state.plan_on(weight.device), getattr(layers.kind_of(module), "grouped", False)
     backends, reasons = (
         {},
         [_NOT_CALLED] * (any_ran and not state.has_run) + [_FOLDED] * plan.folded,
     )
     for gemm in GEMMS:
-        backend, reason = plan.backend(gemm, weight.device, weight.dtype, selection.request.backend)
+        backend, reason = plan.backend(
+            gemm, weight.device, weight.dtype, selection.request.backend, grouped
+        )
         backends[gemm] = backend.name
         reasons.append(reason or f"{backend.name} is the fastest on {device_facts(weight.device)}")
     reasons += dtensor.describe(module, bool(state.histories)), fsdp.describe(module)

@@ -2,13 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from mxtensor.training import multihead, reuse, swap
+from mxtensor.training.experts import modules as experts
 from mxtensor.training.recipes import Recipe, name_of
 from mxtensor.training.state import LayerState, state_of
 
@@ -39,6 +40,7 @@ class LayerKind:
     forward: Callable[..., Any] | None
     features: Callable[[Any], tuple[int, ...]]
     projections: int = 1
+    grouped: bool = False
 
 
 def _linear_features(layer: nn.Linear) -> tuple[int, int]:
@@ -55,6 +57,7 @@ _KINDS = {
         multihead.forward, lambda layer: (layer.embed_dim, layer.kdim, layer.vdim), projections=3
     ),
 }
+_EXPERTS = LayerKind(experts.forward, experts.features, grouped=True)
 
 
 class HoldsState(nn.Module):
@@ -86,8 +89,11 @@ def kind_of(module: nn.Module) -> LayerKind | None:
 
 
 def _kind_of_class(cls: type) -> tuple[Any, LayerKind] | None:
-    names = ((base, swap.qualified_name(base)) for base in cls.__mro__)
-    return next(((base, _KINDS[name]) for base, name in names if name in _KINDS), None)
+    for base in cls.__mro__:
+        kind = _EXPERTS if experts.is_experts_class(base) else _KINDS.get(swap.qualified_name(base))
+        if kind is not None:
+            return base, kind
+    return None
 
 
 def has_own_forward(module: nn.Module) -> bool:
@@ -101,9 +107,12 @@ def convert_layer(module: Any, recipe: Recipe | None) -> None:
     """Without a recipe, an attention module only starts calling its `out_proj`."""
     if not isinstance(module, HoldsState):
         swap.swap_class(module, _converted_class(module.__class__))
+    kind = kind_of(module)
+    if recipe and kind and kind.grouped:
+        # An expert's tokens change too much from step to step for a history to predict its scales.
+        recipe = replace(recipe, amax_history=0)
     if (state := state_of(module)) and state.recipe == recipe:
         return
-    kind = kind_of(module)
     device = next(module.parameters()).device
     vars(module)["_mx_state"] = kind and recipe and LayerState(recipe, kind.projections, device)
 

@@ -92,8 +92,10 @@ class Gemms(NamedTuple):
                 operators.cast(operators.hadamard(values), scheme, False, True, seed).by_columns,
                 None,
             )
-        cast = reuse.cast if operand == WEIGHT and self.call.may_reuse_weight else operators.cast
-        return cast(matrix, scheme, rowwise, columnwise, seed, None, maxima, measure)
+        arguments = matrix, scheme, rowwise, columnwise, seed, None, maxima, measure
+        if operand == WEIGHT and self.call.may_reuse_weight:
+            return reuse.cast(operators.cast, *arguments)
+        return operators.cast(*arguments)
 
     def forward(
         self, x: Packed | Tensor, weight: Tensor, bias: Tensor | None, measure: bool = False

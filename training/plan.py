@@ -31,12 +31,17 @@ class Plan:
     unfolded: "Plan | None"
 
     def backend(
-        self, gemm: str, device: torch.device, dtype: torch.dtype, requested: str
+        self,
+        gemm: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        requested: str,
+        grouped: bool = False,
     ) -> tuple[selection.Backend, str]:
         schemes = (
             getattr(self, name).stored if getattr(self, gemm) else None for name in GEMMS[gemm]
         )
-        a, b = map(TensorSpec.of, schemes)
+        a, b = (TensorSpec.of(scheme, grouped=grouped) for scheme in schemes)
         return selection.choose(device_facts(device), a, b, dtype, requested)
 
 

@@ -7,7 +7,7 @@ the casts last no longer than a `with` block, and any optimizer step or load dro
 import contextlib
 import functools
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +18,6 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
-from mxtensor.quant_kernels import operators
 from mxtensor.quant_kernels.operators import Casts
 from mxtensor.quant_kernels.scheme import Scheme
 
@@ -63,19 +62,20 @@ def _watch_optimizers() -> None:
     register_optimizer_step_post_hook(forget)
 
 
-def cast(weight: Any, scheme: Scheme, rowwise: bool, columnwise: bool, *options: Any) -> Casts:
-    """`operators.cast`, or its result for the same weight earlier in the block."""
+def cast(run: Callable[..., Casts], weight: Any, scheme: Scheme, *options: Any) -> Casts:
+    """`run(weight, scheme, *options)`, or its result for the same weight earlier in the block."""
     if torch.compiler.is_compiling() or not _scope.blocks or not _is_reusable(weight, scheme):
-        return operators.cast(weight, scheme, rowwise, columnwise, *options)
+        return run(weight, scheme, *options)
     if _scope.is_stale:
         _by_storage.clear()
         _scope.is_stale = False
     view = weight.storage_offset(), weight.shape, weight.stride(), weight.dtype
     # What is made under inference mode can't be saved for a backward.
-    key = view, scheme, rowwise, columnwise, options[-1], torch.is_inference_mode_enabled()
+    flags = (option for option in options if isinstance(option, bool))
+    key = view, scheme, *flags, torch.is_inference_mode_enabled()
     known = _by_storage.setdefault(weight.untyped_storage(), {})
     if key not in known or known[key][0] != weight._version:
-        known[key] = weight._version, operators.cast(weight, scheme, rowwise, columnwise, *options)
+        known[key] = weight._version, run(weight, scheme, *options)
     return known[key][1]
 
 

@@ -1,5 +1,7 @@
 """What a converted module carries: its recipe, and the history of delayed scaling."""
 
+import json
+import types
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,7 +20,7 @@ from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.linear import Call, QuantizedLinear
 from mxtensor.training.parallel import dtensor
 from mxtensor.training.plan import Plan, make_plan
-from mxtensor.training.recipes import GEMMS, Recipe
+from mxtensor.training.recipes import GEMMS, Recipe, as_recipe
 
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
@@ -93,12 +95,13 @@ class LayerState:
         weight: Tensor,
         needs: tuple[bool, bool],
         reuses: bool = False,
+        grouped: bool = False,
     ) -> Call:
         """For an input of this dtype and device. `needs` is whether it and the weight learn."""
         dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
         call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input, reuses)
         if backend != selection.AUTO:
-            _check_forced_backend(call, device)
+            _check_forced_backend(call, device, grouped)
         if not torch.compiler.is_compiling():
             self.has_run = True
         return call
@@ -113,9 +116,7 @@ class LayerState:
         projection: int = 0,
     ) -> tuple[Call, Tensor | None, Tensor | None]:
         """The module's `call`, its history and its prior maxima."""
-        # FSDP refills a gathered weight unseen, and holding its casts would undo the sharding.
-        reuses = "_is_fsdp_managed_module" not in module.__dict__
-        call = self.call(dtype, device, weight, needs, reuses)
+        call = self.call(dtype, device, weight, needs, may_reuse_weights(module))
         if self.histories and module.training:
             return call, *self._delayed(projection, device)
         return call, None, None
@@ -133,6 +134,26 @@ class LayerState:
 
 
 UNQUANTIZED = LayerState(Recipe(high_precision=tuple(GEMMS)), 1, torch.device("meta"))
+# Dynamo can't call a cache, nor use an object that a constant function gives. It can use a name.
+_names: dict[str, str] = {}
+_states = types.SimpleNamespace()
+
+
+def shared_state(recipe: str | Recipe | None) -> LayerState:
+    """For the functions that take a recipe, and have no module."""
+    if recipe is None:
+        return UNQUANTIZED
+    checked: Any = as_recipe(recipe)
+    state: LayerState = getattr(_states, _state_name(checked._json))
+    return state
+
+
+@torch.compiler.assume_constant_result
+def _state_name(recipe: str) -> str:
+    if recipe not in _names:
+        state = LayerState(Recipe.from_dict(json.loads(recipe)), 1, torch.device("meta"))
+        setattr(_states, _names.setdefault(recipe, f"state_{len(_names)}"), state)
+    return _names[recipe]
 
 
 @torch.compiler.assume_constant_result
@@ -140,23 +161,25 @@ def _gains_from_folding(device: torch.device) -> bool:
     return device_facts(device).gains_from_folding
 
 
-def _check_forced_backend(call: Call, device: torch.device) -> None:
+def _check_forced_backend(call: Call, device: torch.device, grouped: bool) -> None:
     """If it can't run a gradient's GEMM, say so now rather than in backward."""
     plan = call.plan
     dgrad, wgrad = plan.dgrad and call.needs_dgrad, plan.wgrad and call.needs_wgrad
     for other, runs in (plan.weight, dgrad), (plan.input, wgrad):
         if runs:
             refusal = _refusal(
-                call.backend, plan.grad.stored.key, other.stored.key, device, call.dtype
+                call.backend, plan.grad.stored.key, other.stored.key, device, call.dtype, grouped
             )
             if refusal is not None:
                 raise selection.refused(call.backend, refusal)
 
 
 @torch.compiler.assume_constant_result
-def _refusal(backend: str, a: str, b: str, device: torch.device, dtype: torch.dtype) -> str | None:
-    a_spec, b_spec = (TensorSpec.of(parse_scheme(key)) for key in (a, b))
-    return selection.BACKENDS[backend].refusal(device_facts(device), a_spec, b_spec, dtype)
+def _refusal(
+    backend: str, a: str, b: str, device: torch.device, dtype: torch.dtype, grouped: bool
+) -> str | None:
+    a_spec, b_spec = (TensorSpec.of(parse_scheme(key), grouped=grouped) for key in (a, b))
+    return selection.BACKENDS[backend].refuses(device_facts(device), a_spec, b_spec, dtype)
 
 
 def check_input(x: Tensor, taker: str = "a converted layer") -> None:
@@ -189,6 +212,11 @@ def _output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> t
             f"the input is {dtype} but the weight is {weight.dtype}; convert one, or use autocast"
         )
     return dtype
+
+
+def may_reuse_weights(module: nn.Module) -> bool:
+    """FSDP refills a gathered weight unseen, and holding its casts would undo the sharding."""
+    return "_is_fsdp_managed_module" not in module.__dict__
 
 
 def state_of(module: nn.Module) -> LayerState | None:

@@ -9,7 +9,7 @@ import typing
 import torch
 from torch import Tensor
 
-from mxtensor.dispatch.backends import scaled_mm
+from mxtensor.dispatch.backends import scaled_grouped_mm, scaled_mm
 from mxtensor.dispatch.device import DeviceFacts, device_facts
 from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
 from mxtensor.quant_kernels.formats import E5M2
@@ -34,6 +34,8 @@ def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.d
         return "cuBLAS needs both operands quantized"
     if not (a.blocks_along_k and b.blocks_along_k):
         return "cuBLAS needs blocks that lie along the contracted axis"
+    if a.grouped:
+        return scaled_grouped_mm.refusal(facts, a, b, out_dtype)
     if out_dtype == torch.float64:
         return "cuBLAS has no float64 output"
     if a.format.element == b.format.element == E5M2:

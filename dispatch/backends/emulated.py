@@ -3,14 +3,16 @@
 import torch
 from torch import Tensor
 
-from mxtensor.dispatch.operands import Gemm, Operand
-from mxtensor.quant_kernels import operators
+from mxtensor.dispatch.operands import Gemm, GroupedGemm, Matrix, Operand
+from mxtensor.quant_kernels import grouped_operators, operators
+from mxtensor.quant_kernels.formats import PER_ROW
+from mxtensor.quant_kernels.groups import BAND, Groups, owners_of
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.packed import Packed
 
 
 def run(gemm: Gemm) -> Tensor:
-    dtype = _compute_dtype(gemm)
+    dtype = _compute_dtype(gemm.a.matrix, gemm.b.matrix, gemm.out_dtype)
     packed = [operand.matrix for operand in gemm[:2] if isinstance(operand.matrix, Packed)]
     padded_k = None
     if len(packed) == 2 and not (gemm.a.transposed or gemm.b.transposed):
@@ -35,17 +37,57 @@ def run(gemm: Gemm) -> Tensor:
     return product.flatten(0, -2).to(gemm.out_dtype)
 
 
-def _compute_dtype(gemm: Gemm) -> torch.dtype:
-    matrices = gemm.a.matrix, gemm.b.matrix
+def run_grouped(gemm: GroupedGemm) -> Tensor:
+    groups, dtype = gemm.groups, _compute_dtype(gemm.a, gemm.b, gemm.out_dtype)
+    # The product has its operands' dtype, so they can't be narrower than the result.
+    dtype = torch.promote_types(dtype, gemm.out_dtype)
+    if gemm.sums_groups:
+        a, b = (_decoded_columns(matrix, groups, dtype) for matrix in (gemm.a, gemm.b))
+    else:
+        a, b = _decoded_rows(gemm.a, groups, dtype), _decoded_rows(gemm.b, None, dtype)
+        b = b if b.ndim == 3 else b.unflatten(0, (groups.number, -1))
+    with torch._C._DisableAutocast():
+        product: Tensor = grouped_operators.kernels_for(a).grouped_product(a, b, groups)
+    return product.to(gemm.out_dtype)
+
+
+def _decoded_rows(matrix: Matrix, groups: Groups | None, dtype: torch.dtype) -> Tensor:
+    """Without `groups`, they are equal."""
+    if isinstance(matrix, Tensor):
+        return matrix
+    if matrix.tensor_scale is None or len(matrix.tensor_scale) == 1:
+        return operators.decode(matrix, dtype)
+    scales, values = (
+        matrix.tensor_scale,
+        operators.decode(matrix._replace(tensor_scale=None), dtype),
+    )
+    if groups is None:
+        return values.mul_(scales.repeat_interleave(matrix.rows // len(scales), 0))
+    return values.mul_(scales[owners_of(groups.bounds, matrix.rows).clamp(max=len(scales) - 1)])
+
+
+def _decoded_columns(matrix: Matrix, groups: Groups, dtype: torch.dtype) -> Tensor:
+    if isinstance(matrix, Tensor):
+        return matrix
+    owners, scales = groups.owners.clamp(max=groups.number - 1), matrix.tensor_scale
+    if matrix.scheme.block == PER_ROW:
+        by_band = matrix.scheme.replace(block=(1, BAND))
+        matrix = matrix._replace(scales=matrix.scales[owners].t(), scheme=by_band)
+    values = operators.decode(matrix._replace(tensor_scale=None), dtype)
+    return values if scales is None else values.mul_(scales[owners].repeat(1, BAND).flatten())
+
+
+def _compute_dtype(a: Matrix, b: Matrix, out_dtype: torch.dtype) -> torch.dtype:
+    matrices = a, b
     for matrix in matrices:
         if isinstance(matrix, Tensor):
             return matrix.dtype
     packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]
     # Elements times one-byte scales are exact in bf16. Many CPUs have no fast bf16 matmul.
     exact = not any(matrix.scheme.format.is_float8 for matrix in packed)
-    if packed[0].codes.is_cuda and gemm.out_dtype != torch.float64:
-        return torch.bfloat16 if exact or gemm.out_dtype == torch.bfloat16 else torch.float32
-    return torch.promote_types(gemm.out_dtype, torch.float32)
+    if packed[0].codes.is_cuda and out_dtype != torch.float64:
+        return torch.bfloat16 if exact or out_dtype == torch.bfloat16 else torch.float32
+    return torch.promote_types(out_dtype, torch.float32)
 
 
 def _decoded(

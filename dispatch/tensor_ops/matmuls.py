@@ -6,9 +6,11 @@ import torch
 from torch import Tensor
 
 from mxtensor.dispatch import selection
+from mxtensor.dispatch.grouped_matmul import grouped_matmul
 from mxtensor.dispatch.matmul import matmul
-from mxtensor.dispatch.operands import Operand
+from mxtensor.dispatch.operands import Matrix, Operand
 from mxtensor.dispatch.tensor_ops.views import stored_as
+from mxtensor.quant_kernels.grouped_operators import groups_of
 from mxtensor.tensor import QuantizedTensor, axis_last, implements
 
 aten = torch.ops.aten
@@ -57,6 +59,49 @@ def _in_place(func: Any, target: Tensor, a: Tensor, b: Tensor, **factors: float)
     return target.copy_(pure.default(target, a, b, **factors))
 
 
+@implements(aten._grouped_mm.default)
+def _grouped_mm(
+    func: Any,
+    a: Tensor,
+    b: Tensor,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Any:
+    """Where groups cut the contracted axis or the columns, blocks may cross them: those decode."""
+    if bias is not None or out_dtype not in (None, a.dtype):
+        return NotImplemented
+    if a.ndim == b.ndim == 3 and offs is None:
+        return _mm(aten.bmm.default, a, b)
+    along_k = [isinstance(t, QuantizedTensor) and t.axis == 1 for t in (a, b)]
+    in_backward = torch._C._current_autograd_node() is not None
+    if not in_backward and not ((a.ndim, b.ndim) == (2, 3) and any(along_k)):
+        _check_unforced("a grouped matmul needs (T, K) and (E, K, N), with blocks along K")
+    if (a.ndim, b.ndim) != (2, 3):
+        return NotImplemented
+    if offs is None or offs.shape != b.shape[:1] or offs.dtype != torch.int32 or not len(b):
+        raise ValueError(f"grouped_mm needs int32 offs, one for each of the {len(b)} matrices")
+    if a.shape[1] != b.shape[1] or offs.device != a.device:
+        raise ValueError(
+            f"grouped_mm needs shapes (T, K) and (E, K, N), and offs on {a.device}; "
+            f"got {tuple(a.shape)}, {tuple(b.shape)} and {offs.device}"
+        )
+    _check_alike("grouped_mm", a, b)
+    operands = _along_k(a, along_k[0]), _along_k(b.mT, along_k[1])
+    backend = "emulated" if in_backward else None
+    return grouped_matmul(*operands, groups_of(offs, len(a)), a.dtype, backend=backend)
+
+
+def _along_k(tensor: Tensor, has_blocks_along_k: bool) -> Matrix:
+    if not isinstance(tensor, QuantizedTensor):
+        return tensor
+    return (
+        stored_as(tensor, range(tensor.ndim))
+        if has_blocks_along_k
+        else tensor._decode(tensor.dtype)
+    )
+
+
 def _check(func: Any, a: Tensor, b: Tensor, *others: Tensor) -> None:
     name = func.overloadpacket.__name__
     ndim = 3 if name.startswith("b") else 2
@@ -71,7 +116,11 @@ def _check(func: Any, a: Tensor, b: Tensor, *others: Tensor) -> None:
             f"{name} can't multiply shapes {tuple(a.shape)} and {tuple(b.shape)}; "
             f"it needs ({batch}M, K) and ({batch}K, N)"
         )
-    for other in (b, *others):
+    _check_alike(name, a, b, *others)
+
+
+def _check_alike(name: str, a: Tensor, *others: Tensor) -> None:
+    for other in others:
         if other.device != a.device:
             raise ValueError(
                 f"{name} got tensors on {a.device} and {other.device}; move one with .to()"
@@ -91,14 +140,13 @@ def _product(a: Tensor, b: Tensor, dtype: torch.dtype, bias: Tensor | None = Non
     mixed = isinstance(a, QuantizedTensor) != isinstance(b, QuantizedTensor)
     backend = "emulated" if mixed and torch._C._current_autograd_node() is not None else None
     if not any(isinstance(t, QuantizedTensor) and t.axis >= t.ndim - 2 for t in (a, b)):
-        _check_unforced()
+        _check_unforced("neither operand has blocks inside its matrices")
     operands = _operand(a, a.ndim - 1), _operand(b, b.ndim - 2)
     return matmul(*operands, dtype, bias=bias, batch=batch, backend=backend).view(shape)
 
 
-def _check_unforced() -> None:
+def _check_unforced(reason: str) -> None:
     if selection.request.backend not in (selection.AUTO, "emulated"):
-        reason = "neither operand has blocks inside its matrices"
         raise selection.refused(selection.request.backend, reason)
 
 

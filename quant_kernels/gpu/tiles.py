@@ -33,6 +33,7 @@ DECODE = Tile(8, 512, 4)
 TRANSPOSING_DECODE = Tile(64, 128, 4)
 HADAMARD = Tile(16, 256, 4)
 EVALUATE = Tile(8, 256, 4)
+GROUPED_PRODUCT = Tile(128, 128, 8)
 
 # By the directions written (rowwise, columnwise), then by what one scale covers: a row or more,
 # a short block, or 128 elements.

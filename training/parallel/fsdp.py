@@ -13,14 +13,16 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from mxtensor.dispatch.operands import Matrix
 from mxtensor.quant_kernels import operators, reference
 from mxtensor.quant_kernels.formats import PER_TENSOR
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
 from mxtensor.training.convert import check_model
+from mxtensor.training.layers import kind_of
 from mxtensor.training.parallel import transfers
-from mxtensor.training.parallel.split import Matrix, Split, parts_of
+from mxtensor.training.parallel.split import Split, parts_of
 from mxtensor.training.recipes import Recipe, scheme_of
 from mxtensor.training.state import state_of
 
@@ -57,7 +59,7 @@ def quantize_weight_gathers(model: Model) -> Model:
     for module, parameters in groups.items():
         module.set_custom_all_gather(_QuantizedGather(parameters))
         for parameter in parameters:
-            for user in _users(parameter) if len(parameter._orig_size) == 2 else ():
+            for user in _users(parameter) if len(parameter._orig_size) > 1 else ():
                 vars(user)[_WEIGHT] = parameter
     return model
 
@@ -82,8 +84,10 @@ def _scheme_for(parameter: Any) -> Scheme | str:
     recipe = recipes.pop()
     if recipes:
         return "it is shared with a module that has another recipe, or none"
-    if recipe is None or len(parameter._orig_size) != 2:
+    if recipe is None or len(parameter._orig_size) < 2:
         return "it is not a converted layer's weight"
+    if any(getattr(kind_of(user), "grouped", False) for user in _users(parameter)):
+        return "it belongs to experts"
     if parameter.fsdp_placement.dim != 0:
         return "it is sharded by columns"
     return _square_scheme(recipe)

@@ -1,8 +1,6 @@
 """The four GEMMs with a collective, as functions of this rank's operands."""
 
-import json
 import math
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,8 +12,8 @@ from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.parallel.linear import CollectiveLinear, start_forward
 from mxtensor.training.parallel.route import Route
 from mxtensor.training.parallel.workspace import FusedConfig, FusedWorkspace, Group, Ranks, ranks_of
-from mxtensor.training.recipes import Recipe, as_recipe
-from mxtensor.training.state import UNQUANTIZED, LayerState, check_input
+from mxtensor.training.recipes import Recipe
+from mxtensor.training.state import LayerState, check_input, shared_state
 
 
 class Handle:
@@ -50,7 +48,7 @@ def all_gather_matmul(
     plain operands, and None keeps them in high precision. With `async_op`, the result is a handle
     whose `wait()` gives the tensor.
     """
-    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    settings = shared_state(recipe), ranks_of(group, config, workspace)
     return run("all_gather_matmul", a, b, bias, gather_dim, *settings, out, async_op)
 
 
@@ -71,7 +69,7 @@ def matmul_reduce_scatter(
 
     `bias` is the same on every rank. The options are those of `all_gather_matmul`.
     """
-    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    settings = shared_state(recipe), ranks_of(group, config, workspace)
     return run("matmul_reduce_scatter", a, b, bias, scatter_dim, *settings, out, async_op)
 
 
@@ -91,7 +89,7 @@ def matmul_all_reduce(
 
     `bias` is the same on every rank. The options are those of `all_gather_matmul`.
     """
-    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    settings = shared_state(recipe), ranks_of(group, config, workspace)
     return run("matmul_all_reduce", a, b, bias, 0, *settings, out, async_op)
 
 
@@ -112,7 +110,7 @@ def matmul_all_gather(
 
     The results travel in high precision. The options are those of `all_gather_matmul`.
     """
-    settings = _state_for(recipe), ranks_of(group, config, workspace)
+    settings = shared_state(recipe), ranks_of(group, config, workspace)
     return run("matmul_all_gather", a, b, bias, gather_dim, *settings, out, async_op)
 
 
@@ -230,24 +228,3 @@ def _check_out(
         )
     if torch.is_grad_enabled() and any(t.requires_grad for t in (out, *operands)):
         raise ValueError(f"{name} with out= has no gradient; leave it out, or use torch.no_grad()")
-
-
-# Dynamo can't call a cache, nor use an object that a constant function gives. It can use a name.
-_names: dict[str, str] = {}
-_states = types.SimpleNamespace()
-
-
-def _state_for(recipe: str | Recipe | None) -> LayerState:
-    if recipe is None:
-        return UNQUANTIZED
-    checked: Any = as_recipe(recipe)
-    state: LayerState = getattr(_states, _state_name(checked._json))
-    return state
-
-
-@torch.compiler.assume_constant_result
-def _state_name(recipe: str) -> str:
-    if recipe not in _names:
-        state = LayerState(Recipe.from_dict(json.loads(recipe)), 1, torch.device("meta"))
-        setattr(_states, _names.setdefault(recipe, f"state_{len(_names)}"), state)
-    return _names[recipe]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mxtensor.dispatch.matmul import matmul
-from mxtensor.dispatch.operands import Operand
+from mxtensor.dispatch.operands import Matrix, Operand
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.fuser.saved import put_tensors, take_tensors
@@ -21,7 +21,7 @@ from mxtensor.training.linear import (
 )
 from mxtensor.training.parallel.operators import collective, start_matmul
 from mxtensor.training.parallel.route import Route, block_unit
-from mxtensor.training.parallel.split import Matrix, spans_ranks
+from mxtensor.training.parallel.split import spans_ranks
 from mxtensor.training.parallel.transfers import Pending
 
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from mxtensor.dispatch.matmul import backend_for, multiply
-from mxtensor.dispatch.operands import Gemm, Operand
+from mxtensor.dispatch.operands import Gemm, Matrix, Operand
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.scheme import round_up
 from mxtensor.training.parallel import transfers
 from mxtensor.training.parallel.split import (
     ALIGNMENT,
-    Matrix,
     Split,
     from_parts,
     parts_of,

@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from mxtensor.dispatch.operands import Operand
+from mxtensor.dispatch.operands import Matrix, Operand
 from mxtensor.quant_kernels.trace import Event, record
-from mxtensor.training.parallel.split import Matrix, Split, parts_of, shape_of
+from mxtensor.training.parallel.split import Split, parts_of, shape_of
 
 Pending = Callable[[], Tensor]
 

@@ -1,0 +1,1 @@
+"""Mixtures of experts: the grouped layer, token routing, and transformers' expert modules."""

@@ -1,0 +1,89 @@
+"""`Routing`: tokens to their experts' groups, and back."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from mxtensor.quant_kernels.groups import take_rows
+
+INDEX_DTYPES = (torch.int32, torch.int64)
+
+
+class Routing:
+    """A router's choice, sorted by expert with no host sync.
+
+    `experts` is `[T, k]`, the experts that each token goes to; -1 or `num_experts` means none.
+    `weights`, of the same shape, scale their results. `offsets` are the groups' ends, as
+    `grouped_mm` takes them, and `counts` their sizes.
+    """
+
+    def __init__(self, experts: Tensor, num_experts: int, weights: Tensor | None = None) -> None:
+        _check(experts, num_experts, weights)
+        chosen = (experts >= 0) & (experts < num_experts)
+        ranked, slots = torch.where(chosen, experts, num_experts).flatten().sort(stable=True)
+        numbers = torch.arange(num_experts, device=experts.device, dtype=experts.dtype)
+        self.offsets = torch.searchsorted(ranked, numbers, right=True, out_int32=True)
+        rows = torch.arange(slots.shape[0], device=slots.device)
+        places = torch.empty_like(slots).scatter_(0, slots, rows).view(experts.shape)
+        self._places = torch.where(chosen, places, -1)
+        self._slots, self._experts = torch.where(ranked < num_experts, slots, -1), ranked
+        self._weights = None if weights is None else torch.where(chosen, weights, 0)
+
+    @property
+    def counts(self) -> Tensor:
+        return F.pad(self.offsets, (1, 0)).diff()
+
+    def dispatch(self, x: Tensor) -> Tensor:
+        """From `[T, C]` to `[T * k, C]`, sorted by expert. Choices of none are zeros at the end."""
+        tokens, k = self._places.shape
+        _check_rows("dispatch", x, tokens)
+        return move_rows(x, self._slots // k, self._places)
+
+    def combine(self, y: Tensor) -> Tensor:
+        """From `[T * k, C]` to `[T, C]`: the weighted sum of each token's rows."""
+        _check_rows("combine", y, self._places.numel())
+        rows = move_rows(y, self._places.flatten(), self._slots[:, None])
+        rows = rows.view(*self._places.shape, y.shape[1])
+        weighted = rows if self._weights is None else rows * self._weights[..., None]
+        return weighted.sum(1).to(y.dtype)
+
+
+def move_rows(matrix: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+    """`take_rows`, where `places` lists the copies of each row: the backward needs no atomics."""
+    moved: Tensor = _MoveRows.apply(matrix, sources, places)
+    return moved
+
+
+class _MoveRows(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return take_rows(matrix, sources)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        copies = take_rows(grads[0], ctx.saved_tensors[0])
+        return copies[:, 0] if copies.shape[1] == 1 else copies.sum(1), None, None
+
+
+def _check(experts: Tensor, num_experts: int, weights: Tensor | None) -> None:
+    if not isinstance(experts, Tensor) or experts.dtype not in INDEX_DTYPES:
+        found = getattr(experts, "dtype", type(experts).__name__)
+        raise TypeError(f"experts must be an int32 or int64 tensor, got {found}")
+    if experts.ndim != 2 or experts.shape[1] == 0:
+        raise ValueError(f"experts needs the shape (tokens, k), got {tuple(experts.shape)}")
+    if not isinstance(num_experts, int) or num_experts < 1:
+        raise ValueError(f"num_experts must be an int of 1 or more, got {num_experts!r}")
+    if weights is not None and getattr(weights, "shape", None) != experts.shape:
+        raise ValueError(f"weights must be a tensor of the shape {tuple(experts.shape)} of experts")
+    if experts.is_cpu and not torch.compiler.is_compiling():
+        strays = experts[(experts < -1) | (experts > num_experts)]
+        if len(strays):
+            raise ValueError(f"there are {num_experts} experts, but a token chose {int(strays[0])}")
+
+
+def _check_rows(name: str, matrix: Tensor, rows: int) -> None:
+    if matrix.ndim != 2 or matrix.shape[0] != rows:
+        raise ValueError(f"{name} needs a matrix of {rows} rows, got {tuple(matrix.shape)}")
