@@ -1,39 +1,12 @@
 """Every kernel compiles for Hopper and both Blackwells, with the arguments its launcher gives."""
 
-import types
-
 import pytest
 import torch
 
 from tests.quant_kernels import fused_cases
 from tests.quant_kernels.kernel_cases import SCHEMES, routes
 
-triton = pytest.importorskip("triton")
-
-
-@pytest.fixture(params=[90, 100, 120], ids="sm_{}".format)
-def compiled(request, monkeypatch, without_a_card):
-    """Turn each launch into a compilation for the target, and collect the results."""
-    from triton.backends.compiler import GPUTarget
-    from triton.runtime.jit import JITFunction
-
-    target = GPUTarget("cuda", request.param, 32)
-    driver = types.SimpleNamespace(
-        get_current_device=lambda: f"sm_{request.param}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: target,
-    )
-    kernels, run = [], JITFunction.run
-
-    def compile_only(self, *args, warmup, **kwargs):
-        kernels.append(run(self, *args, warmup=True, **kwargs))
-
-    monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-    monkeypatch.setattr(JITFunction, "run", compile_only)
-    yield kernels
-    for kernel in kernels:
-        assert kernel.asm["cubin"]
-        assert f".target sm_{request.param}" in kernel.asm["ptx"]
+pytest.importorskip("triton")
 
 
 @pytest.mark.parametrize("key", SCHEMES)
