@@ -4,6 +4,8 @@ It decodes with ml_dtypes and finds scales by the offset formula, not with the l
 Each call is also replayed on meta tensors, through PyTorch's own checks.
 """
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import torch
@@ -13,7 +15,7 @@ from mxtensor.dispatch import device
 from tests.quant_kernels.oracle import swizzled_offset
 
 E4M3, E5M2, FP4 = torch.float8_e4m3fn, torch.float8_e5m2, torch.float4_e2m1fn_x2
-_REAL_SCALED_MM = torch._scaled_mm
+_REAL_SCALED_MM, _REAL_GROUPED_MM = torch._scaled_mm, torch._scaled_grouped_mm
 
 
 def install_card(patch, capability, vendor="nvidia"):
@@ -24,6 +26,7 @@ def install_card(patch, capability, vendor="nvidia"):
     patch(device, "_probe", lambda _: facts)
     patch(torch, "_scaled_mm", double.v1)
     patch(F, "scaled_mm", double.v2)
+    patch(torch, "_scaled_grouped_mm", double.grouped)
     return double
 
 
@@ -72,6 +75,35 @@ class StrictScaledMM:
             assert all(s[1].dtype == torch.float32 and s[1].numel() == 1 for s, _ in sides)
             kind, scales = "nvfp4", [_swizzled(s[0], rows, k, 16) * s[1] for s, rows in sides]
         return self._product(kind, a, b, *scales, None, output_dtype)
+
+    def grouped(self, a, b, scale_a, scale_b, offs, out_dtype, use_fast_accum):
+        _REAL_GROUPED_MM(*map(_on_meta, (a, b, scale_a, scale_b, offs)), out_dtype=out_dtype)
+        is_mx, sums, n = scale_a.dtype == torch.float8_e8m0fnu, b.ndim == 2, b.shape[-1]
+        assert self.capability in ([(10, 0), (10, 3)] if is_mx else [(9, 0)])
+        assert not (is_mx and use_fast_accum)
+        assert a.shape[1] % 16 == n % 16 == a.data_ptr() % 16 == b.data_ptr() % 16 == 0
+        assert len(offs) < 1024
+        self.calls.append("grouped mxfp8" if is_mx else "grouped rowwise")
+        shape = (len(offs), len(a), n) if sums else (len(a), n)
+        out = torch.full(shape, torch.nan, dtype=out_dtype, device=a.device)
+        if a.is_meta:
+            return out
+        unread = [scale_a.flatten(), scale_b.flatten()]
+        for group, (start, stop) in enumerate(itertools.pairwise([0, *offs.tolist()])):
+            assert start <= stop <= a.shape[sums]
+            if sums:
+                assert stop > start, "an empty sum aborts"
+                assert (stop - start) % 32 == 0
+            pair = (a[:, start:stop], b[start:stop].t()) if sums else (a[start:stop], b[group].t())
+            decoded = []
+            for side, matrix in enumerate(pair):
+                rows, k = matrix.shape
+                size = 512 * -(-rows // 128) * -(-k // 128) if is_mx else rows
+                own, unread[side] = unread[side][:size], unread[side][size:]
+                scales = _swizzled(own, rows, k, 32) if is_mx else own[:, None]
+                decoded.append(_values(matrix) * scales)
+            out[group if sums else slice(start, stop)] = decoded[0] @ decoded[1].t()
+        return out
 
     def _float8_scales(self, scale_a, scale_b, m, n, k, b_dtype, out_dtype):
         if scale_a.numel() == scale_b.numel() == 1:

@@ -16,7 +16,7 @@ from triton.runtime import interpreter
 
 from mxtensor.quant_kernels import gpu, reference
 from tests.helpers import assert_same, varied
-from tests.quant_kernels import fused_cases
+from tests.quant_kernels import fused_cases, grouped_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -75,8 +75,15 @@ def fused():
         fused_cases.check(name, gpu, "cpu", torch.float32)
 
 
+def grouped():
+    for key in grouped_cases.KEYS:
+        print(key)
+        grouped_cases.check_cast(gpu, key, "cpu", torch.float32)
+    grouped_cases.check_product(gpu, "cpu", torch.float32)
+
+
 if __name__ == "__main__":
     patch_interpreter()
     torch.manual_seed(0)
-    {"casts": casts, "fused": fused}[sys.argv[1]]()
+    {"casts": casts, "fused": fused, "grouped": grouped}[sys.argv[1]]()
     print("all match")

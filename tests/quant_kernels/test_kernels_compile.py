@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.quant_kernels import fused_cases
+from tests.quant_kernels import fused_cases, grouped_cases
 from tests.quant_kernels.kernel_cases import SCHEMES, routes
 
 pytest.importorskip("triton")
@@ -26,6 +26,19 @@ def test_fused_kernels_compile(compiled, name):
 
     fused_cases.check(name, gpu, "cpu", torch.bfloat16, compare=False)
     assert compiled
+
+
+def test_grouped_kernels_compile(compiled):
+    from mxtensor.quant_kernels import gpu
+
+    groups, seed = grouped_cases.uneven("cpu"), torch.zeros(1, dtype=torch.int64)
+    x = torch.empty(256, 512, dtype=torch.bfloat16)
+    for index, key in enumerate(grouped_cases.KEYS):
+        gpu.grouped_cast(x, groups, SCHEMES[key].unswizzled, True, True, index % 2 == 1, seed)
+    gpu.clear_tail(gpu.grouped_product(x, x.new_empty(3, 128, 512), groups), groups)
+    gpu.grouped_product(x, x, groups)
+    names = {"grouped_amax", "grouped_cast", "grouped_product", "clear_tail"}
+    assert {kernel.name.removesuffix("_kernel") for kernel in compiled} == names
 
 
 def test_the_other_variants_compile(compiled):

@@ -6,7 +6,7 @@ import torch
 import mxtensor as mx
 from mxtensor.quant_kernels import operators, reference
 from tests.helpers import assert_same, assert_same_bytes, every_bf16, varied
-from tests.quant_kernels import fused_cases
+from tests.quant_kernels import fused_cases, grouped_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 pytestmark = pytest.mark.gpu
@@ -142,3 +142,14 @@ def test_kernels_stop_multiplying_with_token_counts(gpu):
         layer(torch.randn(tokens, 64, device="cuda", requires_grad=True)).sum().backward()
         counts.append(variants())
     assert counts[-1] == counts[4] > 0
+
+
+@pytest.mark.parametrize("sides", DIRECTIONS.values(), ids=DIRECTIONS)
+@pytest.mark.parametrize("key", grouped_cases.KEYS)
+def test_the_grouped_cast(gpu, key, sides):
+    grouped_cases.check_cast(gpu, key, "cuda", torch.bfloat16, sides)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+def test_the_grouped_product(gpu, dtype):
+    grouped_cases.check_product(gpu, "cuda", dtype)
