@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import blocks, breakdown, casts, chunking, fused, layers
+from benchmarks import blocks, breakdown, casts, chunking, experts, fused, layers
 from benchmarks.measure import print_table
 
 SUITES = {
@@ -22,6 +22,7 @@ SUITES = {
     "host": layers.host_time,
     "crossover": layers.crossover,
     "chunking": chunking.run,
+    "experts": experts.run,
     # Last, because the profiler slows every later launch.
     "breakdown": breakdown.run,
 }

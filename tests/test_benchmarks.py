@@ -7,7 +7,8 @@ import sys
 
 import torch
 
-from benchmarks import chunking, cost_model
+from benchmarks import chunking, cost_model, experts
+from benchmarks.measure import checked_error
 from tests.helpers import relative_error
 
 
@@ -15,6 +16,13 @@ def test_the_chunked_gemms_give_the_whole_ones_product():
     for gathers in (True, False):
         works = chunking.works(64, 96, 32, gathers, torch.device("cpu"))
         assert relative_error(torch.cat(works["chunked"]()), works["whole"]()) < 1e-3
+
+
+def test_the_expert_step_agrees_with_bf16():
+    tensors, offsets = experts.operands(4, 64, 32, 256), experts.offsets_for(4, 256, skewed=True)
+    assert offsets.tolist() == [128, 192, 224, 256]
+    got, want = (experts.step(experts.CONTENDERS[n], tensors, offsets) for n in ("mxfp8", "bf16"))
+    assert checked_error("mxfp8", got, want, 0.1) > 0.01
 
 
 def test_the_collectives_benchmark_reports_each_layer(tmp_path):
