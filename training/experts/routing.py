@@ -60,7 +60,8 @@ class _MoveRows(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, matrix: Tensor, sources: Tensor, places: Tensor) -> Tensor:
         ctx.save_for_backward(places)
-        return take_rows(matrix, sources)
+        # Compiled by torch 2.11, a result that was last changed in place gets a zero gradient.
+        return take_rows(matrix, sources).detach()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
