@@ -30,6 +30,13 @@ def run(gemm: Gemm) -> Tensor:
                     product *= matrix.tensor_scale
             if gemm.bias is not None:
                 product += gemm.bias
+        elif dtype.itemsize == 2 and gemm.out_dtype == torch.float32:
+            # Not rounded to the plain operand's dtype first. Only CUDA has `out_dtype`.
+            if a.is_cuda:
+                product = multiply(a, b.mT, out_dtype=torch.float32)
+            else:
+                product = multiply(a.float(), b.mT.float())
+            product = product if gemm.bias is None else product.add_(gemm.bias)
         elif gemm.bias is not None:
             product = torch.addmm(gemm.bias.to(dtype), a, b.mT)
         else:
