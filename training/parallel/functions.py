@@ -9,9 +9,17 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from mxtensor.tensor import QuantizedTensor
+from mxtensor.training.parallel.later import resumable
 from mxtensor.training.parallel.linear import CollectiveLinear, start_forward
 from mxtensor.training.parallel.route import Route
-from mxtensor.training.parallel.workspace import FusedConfig, FusedWorkspace, Group, Ranks, ranks_of
+from mxtensor.training.parallel.workspace import (
+    FusedConfig,
+    FusedWorkspace,
+    Group,
+    Ranks,
+    check_device,
+    ranks_of,
+)
 from mxtensor.training.recipes import Recipe
 from mxtensor.training.state import LayerState, check_input, shared_state
 
@@ -145,12 +153,7 @@ def run(
         return finish(None)
     with torch.no_grad():
         started = start_forward(x, weight, bias, call, route)
-
-    def finish_later() -> Tensor:
-        with torch.set_grad_enabled(differentiable):
-            return finish(started)
-
-    return Handle(finish_later)
+    return Handle(resumable(lambda: finish(started), x.device))
 
 
 def plan_route(
@@ -203,6 +206,7 @@ def _check_operands(name: str, a: Tensor, b: Tensor, bias: Any, state: LayerStat
         check_input(operand, name)
         if operand.device != a.device:
             raise ValueError(f"{name} got tensors on {a.device} and {operand.device}")
+    check_device(name, a.device)
     if a.ndim < 2 or b.ndim != 2:
         raise ValueError(
             f"{name} needs shapes (..., M, K) and (K, N), got {tuple(a.shape)} and {tuple(b.shape)}"

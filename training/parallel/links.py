@@ -19,6 +19,11 @@ from mxtensor.training.parallel.split import ALIGNMENT
 # Clear of the tags that a program's own sends are likely to use.
 _FIRST_TAG = 0x4D58
 _BARRIER_CHANNEL, _ARRIVAL_CHANNEL = range(2)
+_CACHED_LAYOUTS = 64
+
+
+class NoRoomError(RuntimeError):
+    """Raised before any transfer, so the link can still be used."""
 
 
 class PointToPoint:
@@ -58,6 +63,7 @@ class SymmetricMemory:
     def __init__(self) -> None:
         # Outgrown buffers stay, because a CUDA graph may still point into them.
         self._buffers: list[tuple[Tensor, Any]] = []
+        self._views: dict[Any, list[list[Tensor]]] = {}
         self._transfers: Any = None
         self._last_stream: Any = None
 
@@ -66,29 +72,33 @@ class SymmetricMemory:
     ) -> list[Tensor]:
         self._streams, self._device = torch.get_device_module(device), device
         self._transfers = self._transfers or self._streams.Stream(device)
-        self._layout = [(like.shape, like.dtype, like.nbytes) for like in likes]
-        sizes = (round_up(like.nbytes, ALIGNMENT) for like in likes)
-        *self._offsets, end = itertools.accumulate(sizes, initial=0)
-        self._slot = max(end, ALIGNMENT)
-        self._rank, self._world, self._sent = group.rank(), group.size(), list[Tensor]()
+        self._sent = list[Tensor]()
         timeout = group._get_backend(device).options._timeout  # type: ignore[attr-defined]
         self._timeout_ms = round(timeout.total_seconds() * 1000)
-        self._reserve(group, self._slot * group.size())
+        layout = tuple((like.shape, like.dtype) for like in likes)
+        if layout not in self._views:
+            if len(self._views) == _CACHED_LAYOUTS:
+                self._views.clear()
+            # They outlive the call, and an inference tensor couldn't be written by later ones.
+            with torch.inference_mode(False):
+                views = self._lay_out(group, likes)
+            self._views[layout] = views
+        self._targets = self._views[layout]
 
         current = self._streams.current_stream(device)
         if self._last_stream not in (None, current) and not _is_capturing(device):
             current.wait_stream(self._last_stream)
         # Past it, no rank is still reading what the previous exchange left in its buffer.
         self._handle.barrier(_BARRIER_CHANNEL, self._timeout_ms)
-        return [self._inbox(self._rank, index) for index in range(len(likes))]
+        return self._targets[group.rank()]
 
     def send(self, peer: int, index: int, tensor: Tensor) -> None:
         # Held until `close`, or the allocator would reuse its memory during the copy.
         self._sent.append(tensor := tensor.contiguous())
         self._transfers.wait_stream(self._streams.current_stream(self._device))
         with self._streams.stream(self._transfers):
-            self._inbox(peer, index)[self._rank].copy_(tensor)
-            if index == len(self._layout) - 1:
+            self._targets[peer][index].copy_(tensor)
+            if index == len(self._targets[peer]) - 1:
                 self._handle.put_signal(peer, _ARRIVAL_CHANNEL, self._timeout_ms)
 
     def wait_for(self, peer: int) -> None:
@@ -108,14 +118,31 @@ class SymmetricMemory:
 
         capacity = len(self._buffers[-1][0]) if self._buffers else 0
         if size > capacity:
+            if _is_capturing(self._device):
+                raise NoRoomError(
+                    "a workspace can't grow while a CUDA graph is captured; run the largest call "
+                    "once before, its backward included"
+                )
+            self._views.clear()
             size = max(size, 2 * capacity)
             buffer = symmetric.empty(size, dtype=torch.uint8, device=self._device)
             self._buffers.append((buffer, symmetric.rendezvous(buffer, group)))
 
-    def _inbox(self, owner: int, index: int) -> Tensor:
-        (shape, dtype, size), start = self._layout[index], self._offsets[index]
-        slots: Tensor = self._handle.get_buffer(owner, (self._world, self._slot), torch.uint8)
-        return slots[:, start : start + size].view(dtype).view(self._world, *shape)
+    def _lay_out(self, group: dist.ProcessGroup, likes: Sequence[Tensor]) -> list[list[Tensor]]:
+        """By rank: this one's inboxes, and its slots in those of each peer."""
+        sizes = (round_up(like.nbytes, ALIGNMENT) for like in likes)
+        *starts, end = itertools.accumulate(sizes, initial=0)
+        rank, world, slot = group.rank(), group.size(), max(end, ALIGNMENT)
+        self._reserve(group, slot * world)
+        views = []
+        for owner in range(world):
+            slots = self._handle.get_buffer(owner, (world, slot), torch.uint8)
+            inboxes = [
+                slots[:, start : start + like.nbytes].view(like.dtype).view(world, *like.shape)
+                for start, like in zip(starts, likes, strict=True)
+            ]
+            views.append(inboxes if owner == rank else [inbox[rank] for inbox in inboxes])
+        return views
 
 
 def _is_capturing(device: torch.device) -> bool:

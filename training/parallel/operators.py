@@ -27,7 +27,7 @@ def collective(
     A packed matrix is gathered as it is, and then decoded to `dtype`.
     """
     fields = *flatten_operand(Operand(matrix)), kind, dtype, axis, outer, ranks.world, ranks.key
-    return _collective(*fields) if torch.compiler.is_compiling() else _run_collective(*fields)
+    return _collective(*fields) if _is_observed() else _run_collective(*fields)
 
 
 def start_matmul(
@@ -36,10 +36,15 @@ def start_matmul(
     """`options` are those of a `Job`, from `bias` to `joins`."""
     operands = *flatten_operand(Operand(a)), *flatten_operand(Operand(b))
     fields = *operands, kind, *options, axis, outer, ranks.world, ranks.key
-    if not torch.compiler.is_compiling():
+    if not _is_observed():
         return _start_matmul(*fields)
     result = _collective_matmul(*fields)
     return lambda: result
+
+
+def _is_observed() -> bool:
+    """A dispatch mode must not see inside: selective checkpointing would sum a saved GEMM twice."""
+    return torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() > 0
 
 
 def _run_collective(*fields: Any) -> Tensor:

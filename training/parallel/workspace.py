@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mxtensor.quant_kernels.formats import check_choice
 from mxtensor.training.parallel import links, transfers
+from mxtensor.training.parallel.later import resumable
 from mxtensor.training.parallel.transfers import Pending
 
 Group = dist.ProcessGroup | DeviceMesh | None
@@ -56,11 +57,12 @@ class FusedWorkspace:
         *,
         device: torch.device | str | None = None,
     ) -> None:
-        group, self._config = _checked_group(group), checked_config(config)
+        group, self._config = checked_group(group), checked_config(config)
         # Weak, so that destroying the group closes its connections.
         self._group_ref, self._group_name = weakref.ref(group), group.group_name
         default = "cuda" if torch.cuda.is_available() else "cpu"
         self._device = torch.empty(0, device=default if device is None else device).device
+        check_device("FusedWorkspace", self._device)
         _compare_settings(group, self._device, f"{self._config} on {self._device.type}")
         self._link = links.link_for(self._device)
         self._unfinished: Callable[[], object] | None = None
@@ -69,6 +71,9 @@ class FusedWorkspace:
 
     def __deepcopy__(self, memo: object) -> "FusedWorkspace":
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a FusedWorkspace can't be pickled; save its config, and make another")
 
     @property
     def _group(self) -> dist.ProcessGroup:
@@ -82,18 +87,23 @@ class FusedWorkspace:
         if self._unfinished is not None:
             self._unfinished()
         self._unfinished = _refuse_after_failure
-        finish, results = start(), list[Tensor]()
+        try:
+            finish, results = start(), list[Tensor]()
+        except links.NoRoomError:
+            self._unfinished = None
+            raise
 
         def finish_once() -> Tensor:
             if not results:
-                if self._unfinished is not finish_once:
+                if self._unfinished is _refuse_after_failure:
                     _refuse_after_failure()
                 self._unfinished = _refuse_after_failure
                 results.append(finish())
                 self._unfinished = None
             return results[0]
 
-        self._unfinished = finish_once
+        # The next call may finish this one, from another mode or stream.
+        self._unfinished = resumable(finish_once, self._device)
         return finish_once
 
 
@@ -111,6 +121,15 @@ class Ranks(NamedTuple):
     world: int
     workspace: FusedWorkspace | None
 
+    def __deepcopy__(self, memo: object) -> "Ranks":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A workspace can't leave its process, so a pickle shares the default one of its config."""
+        own = self.workspace
+        key = self.key if own is None else _default_key(own._group_name, own._config)
+        return Ranks, (key, self.world, None)
+
 
 _numbers = itertools.count(1)
 _by_number: weakref.WeakValueDictionary[int, FusedWorkspace] = weakref.WeakValueDictionary()
@@ -120,16 +139,20 @@ _defaults: weakref.WeakKeyDictionary[Any, dict[Any, FusedWorkspace]] = weakref.W
 def ranks_of(group: Group, config: FusedConfig | None, workspace: FusedWorkspace | None) -> Ranks:
     """Checks that the three agree, without talking to any other rank."""
     if workspace is None:
-        group, config = _checked_group(group), checked_config(config)
-        sums = "result" if config.reduce_dtype is None else "float32"
-        return Ranks(f"{group.group_name},{config.strategy},{sums}", group.size(), None)
+        group, config = checked_group(group), checked_config(config)
+        return Ranks(_default_key(group.group_name, config), group.size(), None)
     if not isinstance(workspace, FusedWorkspace):
         raise TypeError(f"workspace must be a FusedWorkspace, got {type(workspace).__name__}")
-    if group is not None and _checked_group(group).group_name != workspace._group_name:
+    if group is not None and checked_group(group).group_name != workspace._group_name:
         raise ValueError("the workspace was made for another process group")
     if config is not None and config != workspace._config:
         raise ValueError(f"the workspace was made for {workspace._config}, not {config}")
     return Ranks(str(workspace._number), workspace._group.size(), workspace)
+
+
+def _default_key(group_name: str, config: FusedConfig) -> str:
+    sums = "result" if config.reduce_dtype is None else "float32"
+    return f"{group_name},{config.strategy},{sums}"
 
 
 def find(key: str, world: int, device: torch.device) -> FusedWorkspace:
@@ -140,7 +163,7 @@ def find(key: str, world: int, device: torch.device) -> FusedWorkspace:
             raise RuntimeError("the workspace no longer exists; keep it until the backward is done")
     else:
         name, strategy, sums = key.rsplit(",", 2)
-        group = dist.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+        group = group_named(name)
         known = _defaults.setdefault(group, {})
         if (key, device) not in known:
             config = FusedConfig(strategy=strategy, reduce_dtype=_SUM_DTYPES[sums])
@@ -155,13 +178,22 @@ def find(key: str, world: int, device: torch.device) -> FusedWorkspace:
     return workspace
 
 
+def group_named(name: Any) -> dist.ProcessGroup:
+    return dist.distributed_c10d._resolve_process_group(name)
+
+
+def check_device(name: str, device: torch.device) -> None:
+    if device.type == "meta":
+        raise ValueError(f"{name} can't send from the meta device, which holds no data")
+
+
 def checked_config(config: FusedConfig | None) -> FusedConfig:
     if config is not None and not isinstance(config, FusedConfig):
         raise TypeError(f"config must be a FusedConfig, got {type(config).__name__}")
     return _DEFAULT_CONFIG if config is None else config
 
 
-def _checked_group(group: Any) -> dist.ProcessGroup:
+def checked_group(group: Any) -> dist.ProcessGroup:
     if not dist.is_initialized():
         raise RuntimeError(
             "there is no process group; call torch.distributed.init_process_group first"
@@ -179,8 +211,9 @@ def _checked_group(group: Any) -> dist.ProcessGroup:
 
 
 def _compare_settings(group: dist.ProcessGroup, device: torch.device, settings: str) -> None:
-    own = torch.tensor(list(settings.encode().ljust(_SETTINGS_BYTES)), dtype=torch.uint8)
-    seen = [bytes(row) for row in transfers.gather_stack(own.to(device), group)().tolist()]
+    text = settings.encode().ljust(_SETTINGS_BYTES)
+    own = torch.tensor(list(text), dtype=torch.uint8, device=device)
+    seen = [bytes(row) for row in transfers.gather_stack(own, group)().tolist()]
     for rank, other in enumerate(seen):
         if other != seen[0]:
             raise ValueError(

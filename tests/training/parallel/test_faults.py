@@ -2,6 +2,7 @@
 
 import datetime
 import os
+import pickle
 import time
 
 import pytest
@@ -58,6 +59,9 @@ def test_bad_input_raises_before_any_transfer():
         "torch.int64": lambda: matmul_all_reduce(a.long(), b),
         "bfloat16": lambda: matmul_all_reduce(a.bfloat16(), b),
         "tensors on cpu and meta": lambda: matmul_all_reduce(a, b.to("meta")),
+        "from the meta device": lambda: matmul_all_reduce(a.to("meta"), b.to("meta")),
+        "FusedWorkspace can't send": lambda: FusedWorkspace(device="meta"),
+        "can't be pickled": lambda: pickle.dumps(workspace),
         r"out is \(5, 33\)": lambda: all_gather_matmul(a, b, out=torch.empty(5, 33)),
         "no gradient": lambda: matmul_all_reduce(a.clone().requires_grad_(), b, out=a @ b),
         "delayed": lambda: matmul_all_reduce(a, b, recipe="float8_delayed"),

@@ -4,6 +4,7 @@ import itertools
 import json
 import random
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -11,6 +12,7 @@ import torch.distributed as dist
 
 import mxtensor as mx
 from mxtensor.distributed import FusedWorkspace
+from mxtensor.training.parallel import links
 from tests.dispatch.strict_scaled_mm import install_card
 from tests.helpers import assert_same, matmuls, varied
 from tests.training.parallel import shared_memory
@@ -39,6 +41,28 @@ def test_symmetric_memory_serves_ranks_that_drift_apart(tmp_path):
             assert_within(got, whole_step(case, *tensors), [1e-6] * 4, (case, tokens))
             assert "symmetric memory" in {event.backend for event in log.events}
     assert 1 < len(buffers) < 10
+
+
+@on_ranks()
+def test_symmetric_memory_reuses_its_views_and_cannot_grow_in_a_capture(tmp_path):
+    shared_memory.install(tmp_path)
+    workspace, b = FusedWorkspace(config=CONFIGS[1], device="cpu"), exact(64, 32)
+
+    def check(rows):
+        a = exact(rows, 64)
+        got = mx.distributed.all_gather_matmul(a, b, workspace=workspace)
+        assert_same(got, (a @ b).repeat(2, 1))
+
+    with torch.inference_mode():
+        check(32)
+    with mock.patch.object(shared_memory._Handle, "get_buffer", side_effect=AssertionError):
+        check(32)
+    with mock.patch.object(links, "_is_capturing", return_value=True):
+        check(16)
+        with pytest.raises(RuntimeError, match="backward included"):
+            check(256)
+    for rows in 256, *range(70):
+        check(rows)
 
 
 @pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
