@@ -9,6 +9,7 @@ from torch import nn
 from mxtensor.training import layers, swap
 from mxtensor.training.choice import Choice, FilterFn, choose_layers, first_match
 from mxtensor.training.fuser import decoder
+from mxtensor.training.parallel import fsdp_layers
 from mxtensor.training.recipes import Recipe, as_recipe
 from mxtensor.training.state import state_of
 
@@ -56,6 +57,7 @@ def convert_to_mx(
         _check_revertible(model, decoder.is_fused)
     _warn_about(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
 
+    fsdp_layers.reshard(model)
     for choice in choices:
         if isinstance(choice.outcome, Recipe):
             layers.convert_layer(choice.module, choice.outcome)
@@ -77,6 +79,7 @@ def convert_from_mx(model: Model) -> Model:
     """Undo `convert_to_mx`, in place, and return the model."""
     check_model(model)
     _check_revertible(model, swap.is_swapped)
+    fsdp_layers.reshard(model)
     for module in model.modules():
         decoder.unfuse(module)
         layers.revert_layer(module)

@@ -5,7 +5,7 @@ into FSDP's own buffer, serves the forward and the backward: their casts don't r
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -15,20 +15,22 @@ from torch import Tensor, nn
 
 from mxtensor.dispatch.operands import Matrix
 from mxtensor.quant_kernels import operators, reference
-from mxtensor.quant_kernels.formats import PER_TENSOR
+from mxtensor.quant_kernels.formats import E4M3, EXACT, PER_TENSOR
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import Scheme, ceil_div, round_up
 from mxtensor.training.convert import check_model
 from mxtensor.training.layers import kind_of
-from mxtensor.training.parallel import transfers
+from mxtensor.training.parallel import fsdp_layers, transfers
+from mxtensor.training.parallel.later import resumable
 from mxtensor.training.parallel.split import Split, parts_of
+from mxtensor.training.parallel.transfers import Pending
 from mxtensor.training.recipes import Recipe, scheme_of
 from mxtensor.training.state import state_of
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_WEIGHT = "_mx_fsdp_weight"
+_WEIGHT_NAMES = ("weight", "in_proj_weight", "q_proj_weight", "k_proj_weight", "v_proj_weight")
 
 
 def quantize_weight_gathers(model: Model) -> Model:
@@ -49,48 +51,62 @@ def quantize_weight_gathers(model: Model) -> Model:
             "gather; give the modules of each mesh a call of their own"
         )
     groups = {module: state._fsdp_param_group for module, state in states.items()}
-    groups = {module: group.fsdp_params for module, group in groups.items() if group is not None}
+    groups = {module: group for module, group in groups.items() if group is not None}
     if not groups:
         raise ValueError("the model holds no sharded parameter; call fully_shard first")
-    for parameter in (parameter for group in groups.values() for parameter in group):
+    for parameter in (parameter for group in groups.values() for parameter in group.fsdp_params):
         if hasattr(parameter._sharded_local_tensor, "fsdp_pre_all_gather"):
             kind = type(parameter._sharded_local_tensor).__name__
             raise ValueError(f"the model has a {kind} parameter, which brings its own gather")
-    for module, parameters in groups.items():
-        module.set_custom_all_gather(_QuantizedGather(parameters))
-        for parameter in parameters:
-            for user in _users(parameter) if len(parameter._orig_size) > 1 else ():
-                vars(user)[_WEIGHT] = parameter
+    for module, group in groups.items():
+        module.set_custom_all_gather(_QuantizedGather(group.fsdp_params))
+        fsdp_layers.register(module, group)
+    fsdp_layers.reshard(model)
     return model
 
 
 def describe(module: nn.Module) -> str:
     """For `explain`: how a converted layer's weight travels, if that was asked to be quantized."""
-    if _WEIGHT not in vars(module):
+    parameters = fsdp_layers.parameters_of(module)
+    if parameters is None:
         return ""
-    scheme = _scheme_for(vars(module)[_WEIGHT])
-    if isinstance(scheme, str):
-        return f"FSDP gathers its weight in high precision: {scheme}"
-    return f"FSDP gathers its weight as {scheme.label}"
+    weights = [parameters[name] for name in _WEIGHT_NAMES if name in parameters]
+    schemes = [_scheme_for(weight) for weight in weights] or [_no_weight(module)]
+    notes = (
+        f"FSDP keeps its weight in high precision: {scheme}"
+        if isinstance(scheme, str)
+        else f"FSDP gathers its weight as {scheme.label}"
+        for scheme in schemes
+    )
+    return "; ".join(dict.fromkeys(notes))
 
 
-def _users(parameter: Any) -> list[nn.Module]:
-    return [parameter._module_info.module, *parameter._module_info.shared_modules]
+def _no_weight(module: nn.Module) -> str:
+    if getattr(kind_of(module), "grouped", False):
+        return "it belongs to experts"
+    return "it is computed from other parameters, or not sharded"
 
 
 def _scheme_for(parameter: Any) -> Scheme | str:
     """Or the reason why there is none. It follows from what all ranks know, so they agree."""
-    recipes = {state and state.recipe for state in map(state_of, _users(parameter))}
+    users, names = zip(*fsdp_layers.users_of(parameter), strict=True)
+    recipes = {state and state.recipe for state in map(state_of, users)}
     recipe = recipes.pop()
     if recipes:
         return "it is shared with a module that has another recipe, or none"
-    if recipe is None or len(parameter._orig_size) < 2:
-        return "it is not a converted layer's weight"
-    if any(getattr(kind_of(user), "grouped", False) for user in _users(parameter)):
-        return "it belongs to experts"
+    if recipe is None or len(parameter._orig_size) != 2 or not set(names) <= set(_WEIGHT_NAMES):
+        return "it is not only a converted layer's weight"
+    # The mesh of `replicate` has no shards at all.
+    if getattr(parameter.mesh_info, "shard_mesh_size", 1) == 1:
+        return "each rank holds all of it, so nothing is gathered"
     if parameter.fsdp_placement.dim != 0:
         return "it is sharded by columns"
-    return _square_scheme(recipe)
+    scheme = _square_scheme(recipe)
+    if "in_proj_weight" in names and not isinstance(scheme, str):
+        rows = parameter._orig_size[0] // 3
+        if scheme.outer_block is not None or rows % scheme.block[0]:
+            return "a scale would span q, k and v, which cross-attention rounds apart"
+    return scheme
 
 
 @functools.cache
@@ -103,6 +119,10 @@ def _square_scheme(recipe: Recipe) -> Scheme | str:
     side = scheme.block[1]
     if not side and scheme.block != PER_TENSOR:
         return "row scales can't serve both directions"
+    # A row of a square keeps its values only under a power of two that doesn't saturate it.
+    saturates = scheme.scale_mode in ("floor", "even") and scheme.format.element == E4M3
+    if scheme.block[0] != side and (scheme.scale_mode == EXACT or saturates):
+        return f"its row blocks would round it a second time; give it block=({side}, {side})"
     return scheme.replace(block=(side, side))
 
 
@@ -146,6 +166,18 @@ class _Shard(NamedTuple):
         return operators.cast_rows(framed, self.scheme).take_rows(above, above + rows)
 
 
+class _Work(dist.Work):
+    """FSDP waits only for a `Work`."""
+
+    def __init__(self, finish: Pending) -> None:
+        super().__init__()
+        self._finish = finish
+
+    def wait(self, timeout: object = None) -> bool:
+        self._finish()
+        return True
+
+
 class _QuantizedGather:
     """FSDP's `AllGather`. Its input is each parameter's padded shard, one after another."""
 
@@ -162,13 +194,20 @@ class _QuantizedGather:
         input_tensor: Tensor,
         group: dist.ProcessGroup,
         async_op: bool = False,
-    ) -> None:
-        """FSDP calls it on a stream of its own, so waiting here does not stop the overlap."""
+    ) -> dist.Work | None:
+        """Without `async_op`, FSDP calls it on a side stream, so waiting keeps the overlap."""
+        finish = self._start(output_tensor, input_tensor, group)
+        if async_op:
+            return _Work(resumable(finish, output_tensor.device))
+        finish()
+        return None
+
+    def _start(self, output: Tensor, input_tensor: Tensor, group: dist.ProcessGroup) -> Pending:
         world, sent = group.size(), input_tensor.view(torch.uint8)
         if world != self.parameters[0].mesh_info.shard_mesh_size:
             # From the smaller group of `reshard_after_forward=n`, whose shards are not by rows.
-            output_tensor.copy_(transfers.gather_parts(input_tensor, group)()[0].flatten())
-            return
+            parts = transfers.gather_parts(input_tensor, group)
+            return lambda: output.copy_(parts()[0].flatten())
         dtypes = [p.param_dtype or p._sharded_param_data.dtype for p in self.parameters]
         sizes = [
             p.padded_sharded_param_size.numel() * dtype.itemsize
@@ -176,13 +215,19 @@ class _QuantizedGather:
         ]
         segments = zip(self.parameters, sent.split(sizes), dtypes, strict=True)
         matrices = _cast_all([_shard_of(*segment, group) for segment in segments], group)
-        places = output_tensor.view(torch.uint8).view(world, -1).split(sizes, 1)
-        for matrix, stacks, place, dtype in zip(
-            matrices, _gather_together(matrices, group), places, dtypes, strict=True
-        ):
-            whole = Split(0, 1, world).join(matrix, stacks)
-            values = whole if isinstance(whole, Tensor) else operators.decode(whole, dtype)
-            place.copy_(values.view(torch.uint8).reshape(place.shape))
+        places = output.view(torch.uint8).view(world, -1).split(sizes, 1)
+        arrivals = _gather_together(matrices, group)
+
+        def finish() -> Tensor:
+            for matrix, stacks, place, dtype in zip(
+                matrices, arrivals(), places, dtypes, strict=True
+            ):
+                whole = Split(0, 1, world).join(matrix, stacks)
+                values = whole if isinstance(whole, Tensor) else operators.decode(whole, dtype)
+                place.copy_(values.view(torch.uint8).reshape(place.shape))
+            return output
+
+        return finish
 
 
 def _shard_of(
@@ -214,17 +259,24 @@ def _cast_all(shards: list[_Shard | Tensor], group: dist.ProcessGroup) -> list[M
     ]
 
 
-def _gather_together(matrices: list[Matrix], group: dist.ProcessGroup) -> list[list[Tensor]]:
+def _gather_together(
+    matrices: list[Matrix], group: dist.ProcessGroup
+) -> Callable[[], list[list[Tensor]]]:
     """Each matrix's stacks, by one collective."""
     parts = [parts_of(matrix) for matrix in matrices]
     flat = [part.flatten().view(torch.uint8) for own in parts for part in own]
     with transfers.recorded("all_gather", dist.get_backend(group), *matrices):
-        stack = transfers.gather_stack(torch.cat(flat), group)()
-    columns = iter(stack.split([len(data) for data in flat], 1))
-    return [
-        [_viewed(next(columns), part.dtype).view(len(stack), *part.shape) for part in own]
-        for own in parts
-    ]
+        stack = transfers.gather_stack(torch.cat(flat), group)
+    world, sizes = group.size(), [len(data) for data in flat]
+
+    def finish() -> list[list[Tensor]]:
+        columns = iter(stack().split(sizes, 1))
+        return [
+            [_viewed(next(columns), part.dtype).view(world, *part.shape) for part in own]
+            for own in parts
+        ]
+
+    return finish
 
 
 def _viewed(data: Tensor, dtype: torch.dtype) -> Tensor:

@@ -1,6 +1,8 @@
 """Quantized weight gathers."""
 
+import copy
 import dataclasses
+import datetime
 import gc
 import itertools
 
@@ -69,6 +71,7 @@ def test_training_equals_one_rank_with_square_weight_blocks():
     for name, options in cases:
         model, recipe = sharded(blocks(width=70, hidden=100), **options), mx.Recipe.named(name)
         quantize_weight_gathers(mx.convert_to_mx(model, recipe))
+        model._set_unshard_async_op(options.get("reshard_after_forward") == 2)
         if "mx" in name:
             recipe = dataclasses.replace(recipe, weight=mx.Cast(block=(32, 32)))
         reference = mx.convert_to_mx(blocks(width=70, hidden=100), recipe)
@@ -149,3 +152,79 @@ def test_explain_names_the_weights_that_stay_in_high_precision():
     model.reshard()
     mx.convert_from_mx(model).unshard()
     assert_same(model[0].weight.detach(), weights[0])
+
+
+@on_ranks()
+def test_a_weight_is_rounded_once_or_explain_says_why_not():
+    pair, alone = (init_device_mesh("cpu", (2, 1), mesh_dim_names=("a", "b"))[n] for n in "ab")
+
+    def gathers(module, recipe, mesh=pair):
+        """Which parameters arrive rounded, and what `explain` says."""
+        before = {name: p.detach().clone() for name, p in module.named_parameters()}
+        fully_shard(mx.convert_to_mx(module, recipe, lambda *_: True), mesh=mesh)
+        reason = mx.explain(quantize_weight_gathers(module)).layers[0].reason
+        module.unshard()
+        return {n for n, p in module.named_parameters() if not torch.equal(p, before[n])}, reason
+
+    casts = [
+        *(mx.Cast(format=f, scale_mode=m) for f in ("mxfp8", "mxfp4") for m in ("floor", "even")),
+        mx.Cast(scale_mode="ceil"),
+        mx.Cast(scale_mode="floor", block=(32, 32)),
+        mx.Cast(format="nvfp4"),
+        mx.Cast(format="float8_e4m3", block=(1, 128)),
+        mx.Cast(format="float8_e4m3", block=(1, 128), scale_mode="rceil"),
+    ]
+    for index, cast in enumerate(casts):
+        layer, eye = nn.Linear(128, 128, bias=False), torch.eye(128, requires_grad=True)
+        nn.init.normal_(layer.weight)
+        rounded, reason = gathers(layer, mx.Recipe(weight=cast))
+        assert ("second time" in reason) == (not rounded) == (index in (0, 1, 6, 7)), cast
+        if rounded:
+            gathered, y = layer.weight.detach().clone(), layer(eye)
+            y.backward(torch.eye(128))
+            assert_same(y.detach().t(), gathered)
+            assert_same(eye.grad, gathered)
+
+    with_gain = nn.Linear(64, 64)
+    with_gain.gain = nn.Parameter(torch.rand(2, 64))
+    cases = [
+        (with_gain, "mxfp8", pair, {"weight"}, "as mxfp8"),
+        (nn.utils.weight_norm(nn.Linear(64, 64)), "mxfp8", pair, set(), "computed from"),
+        (nn.Linear(64, 64), "mxfp8", alone, set(), "nothing is gathered"),
+    ]
+    for recipe, names, word in ("mxfp8", {"in_proj_weight"}, "as mxfp8"), ("nvfp4", set(), "q, k"):
+        attention = nn.MultiheadAttention(64, 2, add_bias_kv=True)
+        cases.append((attention, recipe, pair, names | {"out_proj.weight"}, word))
+    for module, recipe, mesh, names, word in cases:
+        rounded, reason = gathers(module, recipe, mesh)
+        assert rounded == names
+        assert word in reason
+
+
+@on_ranks()
+def test_no_stale_weight_outlives_a_change_and_a_gather_can_be_waited_for(tmp_path):
+    model = fully_shard(mx.convert_to_mx(blocks(1)), mesh=init_device_mesh("cpu", (2,)))
+    x, weight = torch.randn(8, 64), blocks(1)[0].up.weight.detach()
+    changes = [
+        (lambda: quantize_weight_gathers(model), ROUNDED["mxfp8"](weight).dequantize()),
+        (lambda: mx.convert_to_mx(model, "mxfp4"), ROUNDED["mxfp4"](weight).dequantize()),
+        (lambda: mx.convert_from_mx(model[0]), weight),
+    ]
+    with torch.no_grad():
+        model(x)
+        for change, want in changes:
+            change()
+            assert_same(whole(copy.deepcopy(model[0].up).weight), weight)
+            model(x)
+            assert_same(model[0].up.weight.detach(), want)
+
+    # The second rank joins only after the first one's call has returned.
+    mx.convert_to_mx(model)
+    store = dist.FileStore(str(tmp_path / "store"))
+    store.set_timeout(datetime.timedelta(seconds=20))
+    if dist.get_rank() == 1:
+        store.wait(["returned"])
+    handle = model.unshard(async_op=True)
+    store.set("returned", "yes")
+    handle.wait()
+    assert_same(model[0].up.weight.detach(), changes[0][1])
