@@ -6,19 +6,21 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from mxtensor.dispatch.operands import Matrix
 from mxtensor.quant_kernels import operators
-from mxtensor.quant_kernels.formats import MX_FORMATS, check_choice
+from mxtensor.quant_kernels.formats import MX_FORMATS, find_format
 from mxtensor.quant_kernels.scheme import checked_scheme
+from mxtensor.tensor import QuantizedTensor
 from mxtensor.training.linear import refuse_second_derivative
 from mxtensor.training.parallel import transfers
 from mxtensor.training.parallel.split import from_parts, parts_of
-from mxtensor.training.parallel.workspace import Group, find, ranks_of
+from mxtensor.training.parallel.workspace import Group, check_device, checked_group, group_named
 from mxtensor.training.state import check_input
 
 # NVFP4's tensor scale would differ from sender to sender.
-_FORMATS = (*(name for name, format in MX_FORMATS.items() if format.scale == "e8m0"), None)
+_FORMATS = {name: format for name, format in MX_FORMATS.items() if format.scale == "e8m0"}
 
 
 def all_to_all(
@@ -27,27 +29,33 @@ def all_to_all(
     input_split_sizes: Sequence[int],
     *,
     group: Group = None,
-    format: str | None = "mxfp8",
+    format: str | torch.dtype | None = "mxfp8",
 ) -> Tensor:
     """Send `input_split_sizes[r]` rows to each rank `r`, and receive `output_split_sizes[r]`.
 
     Rows travel in `format`, and arrive decoded; so do their gradients. None sends them as they are.
     """
-    ranks = ranks_of(group, None, None)
-    check_choice("format", format, _FORMATS)
-    if not isinstance(x, Tensor) or x.ndim != 2:
-        raise ValueError(f"all_to_all takes a matrix, got {getattr(x, 'shape', type(x).__name__)}")
+    group = checked_group(group)
+    name = None if format is None else find_format(format, _FORMATS).name
+    if not isinstance(x, Tensor) or isinstance(x, DTensor):
+        raise TypeError(f"all_to_all takes this rank's own tensor, got {type(x).__name__}")
+    x = x.dequantize() if isinstance(x, QuantizedTensor) else x
     check_input(x, "all_to_all")
+    check_device("all_to_all", x.device)
+    if x.ndim != 2:
+        raise ValueError(f"all_to_all takes a matrix, got shape {tuple(x.shape)}")
     for sizes in output_split_sizes, input_split_sizes:
-        if not isinstance(sizes, (list, tuple)) or not all(isinstance(n, int) for n in sizes):
-            raise TypeError(f"split sizes are lists of ints, got {sizes!r}")
-        if len(sizes) != ranks.world or min(sizes) < 0:
-            raise ValueError(f"all_to_all needs {ranks.world} sizes of 0 or more, got {sizes}")
-    if sum(input_split_sizes) != x.shape[0]:
-        raise ValueError(f"input_split_sizes {input_split_sizes} don't add up to {len(x)} rows")
+        if not isinstance(sizes, (list, tuple)) or not all(map(_is_int, sizes)):
+            raise TypeError(f"split sizes are lists of ints, as from tolist(); got {sizes!r}")
+        if len(sizes) != group.size():
+            raise ValueError(f"all_to_all needs {group.size()} sizes, one a rank, got {sizes}")
     splits = list(output_split_sizes), list(input_split_sizes)
-    received: Tensor = _AllToAll.apply(x, *splits, format, ranks.key)
+    received: Tensor = _AllToAll.apply(x, *splits, name, group.group_name)
     return received
+
+
+def _is_int(size: object) -> bool:
+    return isinstance(size, (int, torch.SymInt)) and not isinstance(size, bool)
 
 
 class _AllToAll(torch.autograd.Function):
@@ -64,11 +72,25 @@ class _AllToAll(torch.autograd.Function):
         return _exchange(grads[0], *ctx.way_back), None, None, None, None
 
 
+def _check_sizes(rows: int, received: list[int], sent: list[int], rank: int) -> None:
+    """Inside the operator, where sizes that a compiled graph read from a tensor are known."""
+    if min(*received, *sent) < 0:
+        raise ValueError(f"split sizes can't be negative, got {received} and {sent}")
+    if sum(sent) != rows:
+        raise ValueError(f"input_split_sizes {sent} don't add up to {rows} rows")
+    if sent[rank] != received[rank]:
+        raise ValueError(
+            f"rank {rank} sends itself {sent[rank]} rows, but expects {received[rank]}; "
+            "output_split_sizes comes first"
+        )
+
+
 def _run(x: Tensor, received: list[int], sent: list[int], format: str | None, key: str) -> Tensor:
-    group = find(key, len(sent), x.device)._group
+    group = group_named(key)
+    _check_sizes(len(x), received, sent, group.rank())
     shard: Matrix = x
     if format is not None:
-        shard = operators.cast_rows(x, checked_scheme(MX_FORMATS[format], None, None, "nearest"))
+        shard = operators.cast_rows(x, checked_scheme(_FORMATS[format], None, None, "nearest"))
     parts = parts_of(shard)
     rows = torch.cat(parts, 1) if len(parts) > 1 else x.contiguous()
     arrived = rows.new_empty(sum(received), rows.shape[1])
@@ -79,7 +101,7 @@ def _run(x: Tensor, received: list[int], sent: list[int], format: str | None, ke
 
 
 _exchange = operators.define_operator(
-    "all_to_all(Tensor x, SymInt[] received, SymInt[] sent, str? format, str workspace) -> Tensor",
+    "all_to_all(Tensor x, SymInt[] received, SymInt[] sent, str? format, str group) -> Tensor",
     _run,
     lambda x, received, *_: x.new_empty(sum(received), x.shape[1]),
 )

@@ -74,7 +74,7 @@ def exact(*shape, dtype=torch.float32, device="cpu"):
 
 @contextlib.contextmanager
 def bytes_sent():
-    """The size of what this rank hands to each all-gather, all-reduce and send."""
+    """The size of what this rank hands to each all-gather, all-reduce, all-to-all and send."""
     sizes = []
 
     def counted(owner, name, position):
@@ -91,6 +91,7 @@ def bytes_sent():
     with (
         counted(dist, gather, 1),
         counted(dist, "all_reduce", 0),
+        counted(dist, "all_to_all_single", 1),
         counted(dist.ProcessGroup, "send", 1),
     ):
         yield sizes
