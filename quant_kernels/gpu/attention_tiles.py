@@ -1,0 +1,35 @@
+"""Attention's tiles and splits. Chosen from the compiled code, and not yet tuned on a card."""
+
+import functools
+
+import torch
+
+from mxtensor.quant_kernels.gpu.tiles import Tile, _power_of_two, resident_programs
+from mxtensor.quant_kernels.scheme import ceil_div
+
+_MMA_ROWS = 16
+_FEWEST_TOKENS_IN_A_SPLIT = 256
+# More programs than fit at once, so that the long sequences of a ragged batch still fill the card.
+_WAVES = 4
+
+
+@functools.cache
+def main(size: int, queries: int) -> tuple[Tile, int]:
+    """A tile whose columns are tokens, and how many of its rows a query takes: one per block.
+
+    Two warps, because one spills registers.
+    """
+    blocks = max(_power_of_two(ceil_div(size, 32)), 2)
+    rows = _MMA_ROWS if blocks * queries <= _MMA_ROWS or blocks > 4 else 2 * _MMA_ROWS
+    tokens = 64 if rows == _MMA_ROWS and blocks <= 4 else 32
+    return Tile(rows, tokens, 2, stages=3, registers=255), blocks
+
+
+def splits(device: torch.device, tile: Tile, programs: int, tokens: int) -> int:
+    wanted = _WAVES * resident_programs(device, tile) // programs
+    return max(min(wanted, ceil_div(tokens, _FEWEST_TOKENS_IN_A_SPLIT)), 1)
+
+
+@functools.cache
+def merge(size: int) -> Tile:
+    return Tile(32, max(_power_of_two(size), 32), 4)

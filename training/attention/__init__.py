@@ -1,0 +1,1 @@
+"""Attention on MX tensors, and the MX KV cache."""
