@@ -1,6 +1,6 @@
 """What `MXTensor` and `Float8Tensor` share: a `Packed` matrix behind an ordinary tensor's shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NoReturn, TypeVar
 
@@ -35,6 +35,8 @@ class QuantizedTensor(Tensor):
     """
 
     _ops: ClassVar[dict[Any, Handler]] = {}
+    _functions: ClassVar[dict[Any, Handler]] = {}
+    """Like `_ops`, for the functions that decompose before `__torch_dispatch__` sees them."""
     _codes: Tensor
     _scales: Tensor
     _tensor_scale: Tensor | None
@@ -43,8 +45,6 @@ class QuantizedTensor(Tensor):
     _writes: WriteCount
     _copied_at: int | None
     """For a view that had to copy its data: the source's write count at that time."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(
         cls: type[Q], parts: Sequence[Tensor], shape: Sequence[int], dtype: torch.dtype, *_: Any
@@ -193,6 +193,23 @@ class QuantizedTensor(Tensor):
         return repr((type(self), metadata, self.shape, self.device, self.requires_grad, inner))
 
     @classmethod
+    def __torch_function__(
+        cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        handler = QuantizedTensor._functions.get(func)
+        if handler is None and len(types) > 1:
+            # Another subclass's override must still run, and disabling ours would skip it.
+            others = tuple(
+                t for t in types if t is not Tensor and not issubclass(t, QuantizedTensor)
+            )
+            if others:
+                return others[0].__torch_function__(func, others, args, kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():
+            if handler is None:
+                return func(*args, **(kwargs or {}))
+            return handler(func, *args, **(kwargs or {}))
+
+    @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -285,7 +302,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     handler = QuantizedTensor._ops.get(func)
     result = handler(func, *args, **kwargs) if handler else NotImplemented
     if handler is None:
-        _check_read_only(func, args, kwargs)
+        for target in written_by(func, args, kwargs):
+            if isinstance(target, QuantizedTensor):
+                target._refuse_write(str(func))
         # Under inference_mode, ops such as linear and reshape arrive here undecomposed.
         result = func.decompose(*args, **kwargs)
     if result is not NotImplemented:
@@ -294,10 +313,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
-def _check_read_only(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """The arguments that an op changes."""
     for position, parameter in enumerate(func._schema.arguments):
         if parameter.alias_info is not None and parameter.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)
-            for target in tree_leaves(given):
-                if isinstance(target, QuantizedTensor):
-                    target._refuse_write(str(func))
+            yield from tree_leaves(given)

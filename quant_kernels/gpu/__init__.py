@@ -1,6 +1,7 @@
 """The Triton kernels, named as their definitions in the `reference` modules."""
 
 from mxtensor.quant_kernels.gpu.activation_kernel import activation_backward
+from mxtensor.quant_kernels.gpu.attention_kernel import attend
 from mxtensor.quant_kernels.gpu.cast_kernel import cast
 from mxtensor.quant_kernels.gpu.decode_kernel import decode
 from mxtensor.quant_kernels.gpu.elementwise_kernels import evaluate, rotate
@@ -11,6 +12,7 @@ from mxtensor.quant_kernels.gpu.norm_kernels import norm_backward, normalize
 
 __all__ = [
     "activation_backward",
+    "attend",
     "cast",
     "clear_tail",
     "decode",
