@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import blocks, breakdown, casts, chunking, experts, fused, layers
+from benchmarks import blocks, breakdown, casts, chunking, experts, fused, layers, serving
 from benchmarks.measure import print_table
 
 SUITES = {
@@ -23,6 +23,7 @@ SUITES = {
     "crossover": layers.crossover,
     "chunking": chunking.run,
     "experts": experts.run,
+    "serving": serving.run,
     # Last, because the profiler slows every later launch.
     "breakdown": breakdown.run,
 }

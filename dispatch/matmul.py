@@ -11,10 +11,10 @@ from torch import Tensor
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import DeviceFacts, device_facts
-from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
+from mxtensor.dispatch.operands import FEW_ROWS, Gemm, Operand, TensorSpec
 from mxtensor.quant_kernels.operators import define_operator, runs_directly
 from mxtensor.quant_kernels.packed import Packed
-from mxtensor.quant_kernels.scheme import Scheme, parse_scheme
+from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.quant_kernels.trace import Event, record
 
 OPERAND_SCHEMA = (
@@ -78,17 +78,17 @@ def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
     return Gemm(a, b, *options), backend, role
 
 
-def _kind(operand: Operand, batch: int) -> tuple[Scheme | None, bool]:
-    """The scheme, and whether its blocks lie along K."""
+def _kind(operand: Operand, batch: int) -> tuple[Any, ...]:
+    """The arguments of `TensorSpec.of`."""
     matrix, transposed = operand
     if isinstance(matrix, Packed):
         return matrix.scheme, not transposed or (matrix.transposable and batch == 1)
-    return None, True
+    return None, True, False, operand.shape(batch)[0] > FEW_ROWS
 
 
 @functools.cache
 def _choose(
-    facts: DeviceFacts, a: tuple[Any, bool], b: tuple[Any, bool], dtype: torch.dtype, requested: str
+    facts: DeviceFacts, a: tuple[Any, ...], b: tuple[Any, ...], dtype: torch.dtype, requested: str
 ) -> tuple[selection.Backend, str]:
     return selection.choose(facts, TensorSpec.of(*a), TensorSpec.of(*b), dtype, requested)
 

@@ -1,6 +1,7 @@
 """What a backend is asked to multiply: `a @ b.T`, where both operands are `[rows, K]`."""
 
 import functools
+import typing
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,21 +15,31 @@ from mxtensor.quant_kernels.scheme import Scheme
 
 Matrix = Packed | Tensor
 
+FEW_ROWS = 64
+
 
 @dataclass(frozen=True, kw_only=True)
 class TensorSpec:
-    """An operand without its data. A plain tensor has no `format`."""
+    """An operand without its data. A plain tensor has no `format`.
+
+    `many_rows` says that a plain left operand has over `FEW_ROWS` for each right matrix.
+    """
 
     format: Format | None
     block: tuple[int, int] | None = None
     blocks_along_k: bool = True
     grouped: bool = False
+    many_rows: bool = False
 
     @staticmethod
     @functools.cache
-    def of(scheme: Scheme | None, along_k: bool = True, grouped: bool = False) -> "TensorSpec":
+    def of(
+        scheme: Scheme | None, along_k: bool = True, grouped: bool = False, many_rows: bool = False
+    ) -> "TensorSpec":
         format, block = (None, None) if scheme is None else (scheme.format, scheme.block)
-        return TensorSpec(format=format, block=block, blocks_along_k=along_k, grouped=grouped)
+        return TensorSpec(
+            format=format, block=block, blocks_along_k=along_k, grouped=grouped, many_rows=many_rows
+        )
 
 
 class Operand(NamedTuple):
@@ -44,6 +55,11 @@ class Operand(NamedTuple):
             (matrix.codes.shape[0], matrix.length) if isinstance(matrix, Packed) else matrix.shape
         )
         return (columns, stacked // batch) if self.transposed else (stacked // batch, columns)
+
+    def along_k(self) -> Packed:
+        """A packed operand whose blocks lie along K, as `[rows, K]`."""
+        matrix = typing.cast(Packed, self.matrix)
+        return matrix.transposed() if self.transposed else matrix
 
     @property
     def label(self) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from mxtensor.dispatch.backends import cublas, emulated, scaled_grouped_mm
+from mxtensor.dispatch.backends import cublas, decoding, emulated, scaled_grouped_mm
 from mxtensor.dispatch.device import DeviceFacts
 from mxtensor.dispatch.operands import Gemm, GroupedGemm, TensorSpec
 from mxtensor.quant_kernels.formats import check_choice
@@ -17,12 +17,18 @@ AUTO = "auto"
 
 @dataclass(frozen=True, kw_only=True)
 class Backend:
-    """`refusal` gives the reason why it can't multiply two operands, or None if it can."""
+    """`refusal` gives the reason why it can't multiply two operands, or None if it can.
+
+    Unless it is forced, it is asked only when the number of quantized operands is among
+    `quantized`, and passed over if `drawback` gives a reason.
+    """
 
     name: str
     refusal: Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
     run: Callable[[Gemm], Tensor]
     run_grouped: Callable[[GroupedGemm], Tensor] | None = None
+    quantized: tuple[int, ...] = (1, 2)
+    drawback: Callable[[TensorSpec, TensorSpec], str | None] = lambda a, b: None
 
     def refuses(
         self, facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype
@@ -41,7 +47,19 @@ BACKENDS = {
     backend.name: backend
     for backend in (
         Backend(
-            name="cublas", refusal=cublas.refusal, run=cublas.run, run_grouped=scaled_grouped_mm.run
+            name="cublas",
+            refusal=cublas.refusal,
+            run=cublas.run,
+            run_grouped=scaled_grouped_mm.run,
+            quantized=(2,),
+        ),
+        Backend(
+            name="triton",
+            refusal=decoding.refusal,
+            run=decoding.run,
+            run_grouped=decoding.run_grouped,
+            quantized=(1,),
+            drawback=decoding.drawback,
         ),
         _EMULATED,
     )
@@ -60,7 +78,7 @@ request = _Request()
 
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
-    """Run quantized matmuls on "cublas" or "emulated", or let "auto" choose.
+    """Run quantized matmuls on "cublas", "triton" or "emulated", or let "auto" choose.
 
     A matmul that the backend can't run raises with the reason. A converted layer's backward uses
     what its forward saw.
@@ -77,15 +95,20 @@ def choose(
     facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype, requested: str
 ) -> tuple[Backend, str]:
     """The backend, and the reason if it is not the fastest one."""
-    if a.format is None and b.format is None:
+    quantized = (a.format is not None) + (b.format is not None)
+    if not quantized:
         return _UNQUANTIZED, "kept in high precision"
+    if requested != AUTO:
+        if refusal := BACKENDS[requested].refuses(facts, a, b, out_dtype):
+            raise refused(requested, refusal)
+        return BACKENDS[requested], "forced by use_backend"
     reasons: list[str] = []
-    for backend in BACKENDS.values() if requested == AUTO else [BACKENDS[requested]]:
-        refusal = backend.refuses(facts, a, b, out_dtype)
-        if refusal is None:
-            return backend, "; ".join(reasons) if requested == AUTO else "forced by use_backend"
-        reasons.append(refusal)
-    raise refused(requested, reasons[0])
+    for backend in (backend for backend in BACKENDS.values() if quantized in backend.quantized):
+        reason = backend.refuses(facts, a, b, out_dtype) or backend.drawback(a, b)
+        if reason is None:
+            break
+        reasons.append(reason)
+    return backend, "; ".join(reasons)
 
 
 def refused(backend: str, reason: str) -> RuntimeError:

@@ -1,5 +1,6 @@
-"""Train PyTorch models in microscaling formats: `mxtensor.convert_to_mx(model)`."""
+"""Train and serve PyTorch models in microscaling formats: `mxtensor.convert_to_mx(model)`."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from mxtensor import distributed, ops
@@ -19,16 +20,20 @@ from mxtensor.training.experts.routing import Routing
 from mxtensor.training.explain import explain
 from mxtensor.training.recipes import Cast, Recipe
 from mxtensor.training.reuse import reuse_weight_casts
+from mxtensor.training.serving.checkpoint import load, save
+from mxtensor.training.serving.packing import quantize_weights
 from mxtensor.training.state import load_scaling_state, scaling_state
 
 if TYPE_CHECKING:
     from mxtensor.training.attention.transformers_cache import TransformersCache  # noqa: F401
+    from mxtensor.training.serving.quantizer import MXConfig
     from mxtensor.training.torchao_config import TorchAOConfig
 
 __all__ = [
     "Cast",
     "Float8Tensor",
     "KVCache",
+    "MXConfig",
     "MXTensor",
     "Recipe",
     "Routing",
@@ -40,9 +45,12 @@ __all__ = [
     "explain",
     "from_torchao",
     "grouped_mm",
+    "load",
     "load_scaling_state",
     "ops",
+    "quantize_weights",
     "reuse_weight_casts",
+    "save",
     "scaling_state",
     "to_float8",
     "to_mx",
@@ -52,15 +60,15 @@ __all__ = [
 ]
 
 
+# Imported on first use, so that `import mxtensor` imports neither torchao nor transformers.
+_LAZY = {
+    "MXConfig": "mxtensor.training.serving.quantizer",
+    "TorchAOConfig": "mxtensor.training.torchao_config",
+    "TransformersCache": "mxtensor.training.attention.transformers_cache",
+}
+
+
 def __getattr__(name: str) -> Any:
-    # On first use, so that `import mxtensor` does not import torchao.
-    if name == "TorchAOConfig":
-        from mxtensor.training.torchao_config import TorchAOConfig
-
-        return TorchAOConfig
-    # Not in `__all__`, so that `import *` works without transformers.
-    if name == "TransformersCache":
-        from mxtensor.training.attention.transformers_cache import TransformersCache
-
-        return TransformersCache
+    if name in _LAZY:
+        return getattr(importlib.import_module(_LAZY[name]), name)
     raise AttributeError(f"module 'mxtensor' has no attribute {name!r}")

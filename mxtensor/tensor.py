@@ -22,9 +22,13 @@ _PARTS = ("_codes", "_scales", "_tensor_scale")
 
 @dataclass(eq=False)
 class WriteCount:
-    """How often `copy_` has written to a storage. Its views share the one object."""
+    """How often `copy_` has written to a storage. Its views share the one object.
+
+    A packed layer's weight has a `scale_mode`, by which adapters merge into it.
+    """
 
     value: int = 0
+    scale_mode: str | None = None
 
 
 class QuantizedTensor(Tensor):
@@ -139,10 +143,12 @@ class QuantizedTensor(Tensor):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # How `Module.to` installs a parameter that it had to decode.
-        if not isinstance(self, torch.nn.Parameter) or type(value) is not Tensor:
+        # How `Module.to` installs a parameter that it had to decode, and how `.data +=` ends.
+        is_packed = isinstance(value, QuantizedTensor) and value._writes.scale_mode is not None
+        if not isinstance(self, torch.nn.Parameter) or not (type(value) is Tensor or is_packed):
             self._refuse_write("assigning to .data")
-        torch.utils.swap_tensors(self, torch.nn.Parameter(value, self.requires_grad))
+        if not _is_alias(value, self):
+            torch.utils.swap_tensors(self, torch.nn.Parameter(value, self.requires_grad))
 
     def __setitem__(self, index: Any, value: Any) -> None:
         self._refuse_write("item assignment")
@@ -249,6 +255,14 @@ class QuantizedTensor(Tensor):
             f"{what} would write to a {type(self).__name__}, which only copy_ can do: "
             "change its dequantize() instead, then copy_ the result back or quantize again"
         )
+
+
+def _is_alias(tensor: Any, other: Any) -> bool:
+    return (
+        isinstance(tensor, QuantizedTensor)
+        and tensor._writes is other._writes
+        and (tensor.shape, tensor._order, tensor._copied_at) == (other.shape, other._order, None)
+    )
 
 
 def implements(*ops: Any) -> Callable[[Handler], Handler]:

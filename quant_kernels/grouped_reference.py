@@ -74,5 +74,16 @@ def grouped_product(a: Tensor, b: Tensor, groups: Groups) -> Tensor:
     return product
 
 
+def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, bounds: Tensor | None) -> Tensor:
+    """`x @ weight.T + bias`. With `bounds`, the weight and the bias stack those of the groups."""
+    ends = [0, len(x)] if bounds is None else bounds.tolist()
+    weights = reference.decode(weight, torch.float32).unflatten(0, (len(ends) - 1, -1))
+    product = x.new_empty(len(x), weights.shape[1])
+    for group, (start, stop) in enumerate(itertools.pairwise(ends)):
+        own_bias = 0 if bias is None else bias.view(weights.shape[:2])[group]
+        product[start:stop] = x[start:stop].float() @ weights[group].t() + own_bias
+    return product
+
+
 def clear_tail(matrix: Tensor, groups: Groups) -> None:
     matrix[int(groups.bounds[-1]) :] = 0

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import chunking, cost_model, experts
+from benchmarks import chunking, cost_model, experts, serving
 from benchmarks.measure import checked_error
 from tests.helpers import relative_error
 
@@ -23,6 +23,12 @@ def test_the_expert_step_agrees_with_bf16():
     assert offsets.tolist() == [128, 192, 224, 256]
     got, want = (experts.step(experts.CONTENDERS[n], tensors, offsets) for n in ("mxfp8", "bf16"))
     assert checked_error("mxfp8", got, want, 0.1) > 0.01
+
+
+def test_each_serving_contender_agrees_with_its_decoded_weight():
+    works = serving.works(64, 96, 3, 2, torch.device("cpu"))
+    assert list(works) == ["bf16", *serving.CONTENDERS]
+    assert all(relative_error(work()[1], works["bf16"]()[1]) < 0.2 for work in works.values())
 
 
 def test_the_collectives_benchmark_reports_each_layer(tmp_path):

@@ -2,6 +2,7 @@
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -30,8 +31,32 @@ class Choice:
     outcome: Recipe | str
 
 
+def checked_globs(
+    recipes: Iterable[str], filter_fn: FilterFn | None, skip: str | Iterable[str]
+) -> list[str]:
+    """`skip` as a list, once all that chooses layers has been checked."""
+    globs = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    for pattern in (*recipes, *globs):
+        if not isinstance(pattern, str):
+            raise TypeError(f"layers are named by glob strings, got {pattern!r}")
+    if filter_fn is not None and not callable(filter_fn):
+        raise TypeError(f"filter_fn must be a function of (module, name), got {filter_fn!r}")
+    return globs
+
+
+def warn_about_unmatched(choices: list[Choice], patterns: list[str]) -> None:
+    names = [name for choice in choices for name in choice.names]
+    for pattern in patterns:
+        if first_match(names, [pattern]) is None:
+            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
+
+
 def choose_layers(
-    model: nn.Module, recipes: Mapping[str, Recipe], filter_fn: FilterFn | None, skip: Iterable[str]
+    model: nn.Module,
+    recipes: Mapping[str, Recipe],
+    filter_fn: FilterFn | None,
+    skip: Iterable[str],
+    packs: bool = False,
 ) -> Iterator[Choice]:
     """One choice for each linear layer. One that is shared goes by all of its names."""
     names: dict[nn.Module, list[str]] = {}
@@ -47,6 +72,8 @@ def choose_layers(
             outcome = f"skip has {skipped!r}"
         elif filter_fn is not None and not _passes(filter_fn, module, aliases):
             outcome = "filter_fn rejected it"
+        elif layers.is_packed(module) and not packs:
+            outcome = "its weight is packed"
         elif pattern is None:
             outcome = "no recipe pattern matches its name"
         else:

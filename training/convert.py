@@ -7,10 +7,11 @@ from typing import TypeVar
 from torch import nn
 
 from mxtensor.training import layers, swap
-from mxtensor.training.choice import Choice, FilterFn, choose_layers, first_match
+from mxtensor.training.choice import FilterFn, checked_globs, choose_layers, first_match, warn_about_unmatched
 from mxtensor.training.fuser import decoder
 from mxtensor.training.parallel import fsdp_layers
 from mxtensor.training.recipes import Recipe, as_recipe
+from mxtensor.training.serving import pretrained
 from mxtensor.training.state import state_of
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -42,12 +43,7 @@ def convert_to_mx(
     """
     check_model(model)
     recipes = recipe if isinstance(recipe, Mapping) else {"*": recipe}
-    skip = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
-    for pattern in (*recipes, *skip):
-        if not isinstance(pattern, str):
-            raise TypeError(f"layers are named by glob strings, got {pattern!r}")
-    if filter_fn is not None and not callable(filter_fn):
-        raise TypeError(f"filter_fn must be a function of (module, name), got {filter_fn!r}")
+    skip = checked_globs(recipes, filter_fn, skip)
     if low_memory and not fuse:
         raise ValueError("low_memory is a mode of the fused layers; pass fuse=True with it")
     by_glob = {pattern: as_recipe(value) for pattern, value in recipes.items()}
@@ -55,7 +51,9 @@ def convert_to_mx(
     choices = list(choose_layers(model, by_glob, filter_fn, skip))
     if not fuse:
         _check_revertible(model, decoder.is_fused)
-    _warn_about(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
+    warn_about_unmatched(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
+    if not any(isinstance(choice.outcome, Recipe) for choice in choices):
+        warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=2)
 
     fsdp_layers.reshard(model)
     for choice in choices:
@@ -64,7 +62,7 @@ def convert_to_mx(
         else:
             vars(choice.module)[LEFT_BECAUSE] = choice.outcome
     for name, module in model.named_modules():
-        _make_parent_call_its_layers(module)
+        make_parent_call_its_layers(module)
         vars(module).pop(ASKED_TO_FUSE, None)
         if not fuse:
             decoder.unfuse(module)
@@ -76,13 +74,14 @@ def convert_to_mx(
 
 
 def convert_from_mx(model: Model) -> Model:
-    """Undo `convert_to_mx`, in place, and return the model."""
+    """Undo `convert_to_mx` and decode packed weights, in place, and return the model."""
     check_model(model)
     _check_revertible(model, swap.is_swapped)
     fsdp_layers.reshard(model)
     for module in model.modules():
         decoder.unfuse(module)
         layers.revert_layer(module)
+        pretrained.detach_quantizer(module)
         vars(module).pop(ASKED_TO_FUSE, None)
         vars(module).pop(LEFT_BECAUSE, None)
         if vars(module).pop(_USED_NESTED_TENSORS, False):
@@ -116,16 +115,7 @@ def keep_off_fast_path(module: nn.Module) -> None:
         module.register_forward_pre_hook(stay_off_fast_path)
 
 
-def _warn_about(choices: list[Choice], patterns: list[str]) -> None:
-    names = [name for choice in choices for name in choice.names]
-    for pattern in patterns:
-        if first_match(names, [pattern]) is None:
-            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
-    if not any(isinstance(choice.outcome, Recipe) for choice in choices):
-        warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=3)
-
-
-def _make_parent_call_its_layers(module: nn.Module) -> None:
+def make_parent_call_its_layers(module: nn.Module) -> None:
     """PyTorch's transformer modules read their children's weights instead, if they can."""
     parents = nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder
     if not isinstance(module, parents) or not any(map(state_of, module.modules())):

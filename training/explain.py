@@ -7,12 +7,16 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
+from mxtensor.dispatch.operands import FEW_ROWS, TensorSpec
+from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import layers
 from mxtensor.training.choice import ROUTER, is_router
 from mxtensor.training.convert import ASKED_TO_FUSE, LEFT_BECAUSE, check_model
 from mxtensor.training.fuser import decoder
 from mxtensor.training.parallel import dtensor, fsdp
-from mxtensor.training.recipes import GEMMS, name_of
+from mxtensor.training.recipes import GEMMS
+from mxtensor.training.serving.product import fp8_scheme
+from mxtensor.training.serving.state import PackedState
 from mxtensor.training.state import LayerState, state_of
 
 _FOLDED = "folded: block scales move into the elements, and the GEMMs run as row-scaled FP8"
@@ -108,15 +112,15 @@ def _left_because(model: nn.Module, name: str, module: nn.Module) -> str | None:
 
 
 def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -> LayerReport:
-    weight, recipe = next(module.parameters()), name_of(state.recipe)
+    weight, recipe = next(module.parameters()), layers.label_of(state)
     if weight.is_meta:
         reason = "on the meta device: the backend is chosen once the weights are on a real one"
         return LayerReport(name=name, recipe=recipe, folded=False, backends={}, reason=reason)
     plan, grouped = state.plan_on(weight.device), getattr(layers.kind_of(module), "grouped", False)
-    backends, reasons = (
-        {},
-        [_NOT_CALLED] * (any_ran and not state.has_run) + [_FOLDED] * plan.folded,
-    )
+    backends, reasons = {}, [_NOT_CALLED] * (any_ran and not state.has_run)
+    if isinstance(state, PackedState):
+        return _packed(name, module, state, grouped, reasons)
+    reasons += [_FOLDED] * plan.folded
     for gemm in GEMMS:
         backend, reason = plan.backend(
             gemm, weight.device, weight.dtype, selection.request.backend, grouped
@@ -127,4 +131,32 @@ def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -
     reason = "; ".join(dict.fromkeys(filter(None, reasons)))
     return LayerReport(
         name=name, recipe=recipe, folded=plan.folded, backends=backends, reason=reason
+    )
+
+
+def _packed(
+    name: str, module: nn.Module, state: PackedState, grouped: bool, reasons: list[str]
+) -> LayerReport:
+    weight, requested = next(iter(layers.weights_of(module).values())), selection.request.backend
+    if not isinstance(weight, QuantizedTensor):
+        reason = "its packed weight has been replaced by a plain one"
+        return LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
+    scheme, facts = weight._packed.scheme, device_facts(weight.device)
+    fp8 = state.packing.activations and fp8_scheme(
+        scheme, weight.device, weight.dtype, grouped, requested
+    )
+    folded = bool(fp8 and fp8.format.is_float8)
+    operands = (fp8, fp8) if fp8 and requested == "cublas" else (None, scheme)
+    a, b = (TensorSpec.of(operand, grouped=grouped) for operand in operands)
+    backend, reason = selection.choose(facts, a, b, weight.dtype, requested)
+    reasons.append(reason)
+    if requested == selection.AUTO and (fp8 or backend.name != "emulated"):
+        beyond = "cublas" if fp8 else "emulated, which decodes the weight once"
+        reasons += f"past {FEW_ROWS} tokens{' an expert' * grouped}: {beyond}", _FOLDED * folded
+    return LayerReport(
+        name=name,
+        recipe=state.packing.label,
+        folded=folded,
+        backends={"forward": backend.name, "dgrad": "emulated"},
+        reason="; ".join(filter(None, reasons)),
     )

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import multihead, reuse, swap
 from mxtensor.training.experts import modules as experts
 from mxtensor.training.recipes import Recipe, name_of
+from mxtensor.training.serving.state import PackedState
 from mxtensor.training.state import LayerState, state_of
 
 
@@ -35,10 +37,14 @@ def _conv1d_forward(self: Any, x: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class LayerKind:
-    """`features` gives the sizes that blocks must fit along. With no `forward`, its own will do."""
+    """`features` gives the sizes that blocks must fit along. With no `forward`, its own will do.
+
+    `axes` gives the name of each weight, and its axis that the forward contracts.
+    """
 
     forward: Callable[..., Any] | None
     features: Callable[[Any], tuple[int, ...]]
+    axes: Callable[[Any], dict[str, int]] = lambda _: {"weight": 1}
     projections: int = 1
     grouped: bool = False
 
@@ -51,13 +57,16 @@ _KINDS = {
     "mxtensor.training.fuser.linear.Linear": LayerKind(None, _linear_features),
     "torch.nn.modules.linear.Linear": LayerKind(linear_forward, _linear_features),
     "transformers.pytorch_utils.Conv1D": LayerKind(
-        _conv1d_forward, lambda layer: (layer.nx, layer.nf)
+        _conv1d_forward, lambda layer: (layer.nx, layer.nf), lambda _: {"weight": 0}
     ),
     "torch.nn.modules.activation.MultiheadAttention": LayerKind(
-        multihead.forward, lambda layer: (layer.embed_dim, layer.kdim, layer.vdim), projections=3
+        multihead.forward,
+        lambda layer: (layer.embed_dim, layer.kdim, layer.vdim),
+        multihead.axes,
+        projections=3,
     ),
 }
-_EXPERTS = LayerKind(experts.forward, experts.features, grouped=True)
+_EXPERTS = LayerKind(experts.forward, experts.features, experts.axes, grouped=True)
 
 
 class HoldsState(nn.Module):
@@ -65,7 +74,7 @@ class HoldsState(nn.Module):
 
     def extra_repr(self) -> str:
         state = state_of(self)
-        parts = [super().extra_repr(), f"recipe={name_of(state.recipe)}" if state else ""]
+        parts = [super().extra_repr(), f"recipe={label_of(state)}" if state else ""]
         return ", ".join(filter(None, parts))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
@@ -77,10 +86,32 @@ class HoldsState(nn.Module):
         super()._load_from_state_dict(*args, **kwargs)
         self._follow_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if is_packed(self):
+            self._follow_parameters()
+
     def _follow_parameters(self) -> None:
         reuse.forget()
         if state := state_of(self):
-            state.follow(next(self.parameters()).device)
+            state.follow_parameters(self)
+
+
+def label_of(state: LayerState) -> str:
+    return state.packing.label if isinstance(state, PackedState) else name_of(state.recipe)
+
+
+def is_packed(module: nn.Module) -> bool:
+    return isinstance(state_of(module), PackedState)
+
+
+def axes_of(module: nn.Module) -> dict[str, int]:
+    kind = kind_of(module)
+    return kind.axes(module) if kind else {}
+
+
+def weights_of(module: nn.Module) -> dict[str, Tensor]:
+    return {name: getattr(module, name) for name in axes_of(module)}
 
 
 def kind_of(module: nn.Module) -> LayerKind | None:
@@ -105,8 +136,6 @@ def has_own_forward(module: nn.Module) -> bool:
 
 def convert_layer(module: Any, recipe: Recipe | None) -> None:
     """Without a recipe, an attention module only starts calling its `out_proj`."""
-    if not isinstance(module, HoldsState):
-        swap.swap_class(module, _converted_class(module.__class__))
     kind = kind_of(module)
     if recipe and kind and kind.grouped:
         # An expert's tokens change too much from step to step for a history to predict its scales.
@@ -114,10 +143,21 @@ def convert_layer(module: Any, recipe: Recipe | None) -> None:
     if (state := state_of(module)) and state.recipe == recipe:
         return
     device = next(module.parameters()).device
-    vars(module)["_mx_state"] = kind and recipe and LayerState(recipe, kind.projections, device)
+    give_state(module, LayerState(recipe, kind.projections, device) if kind and recipe else None)
+
+
+def give_state(module: Any, state: LayerState | None) -> None:
+    if not isinstance(module, HoldsState):
+        swap.swap_class(module, _converted_class(module.__class__))
+    vars(module)["_mx_state"] = state
+    module._follow_parameters()
 
 
 def revert_layer(module: nn.Module) -> None:
+    for weight in weights_of(module).values() if is_packed(module) else ():
+        if isinstance(weight, QuantizedTensor):
+            weight.data = weight.detach().dequantize()
+            weight.requires_grad_()
     if isinstance(module, HoldsState):
         swap.restore_class(module)
         vars(module).pop("_mx_state", None)

@@ -53,6 +53,11 @@ def forward(
     return self.out_proj(merged.flatten(2) if batched else merged[0].flatten(1)), weights
 
 
+def axes(module: Any) -> dict[str, int]:
+    parts = "qkv" if module.in_proj_weight is None else ["in"]
+    return {f"{part}_proj_weight": 1 for part in parts}
+
+
 def _check_shapes(self: Any, query: Tensor, key: Tensor, value: Tensor) -> None:
     batch_dim = 0 if self.batch_first else 1
     if (

@@ -55,6 +55,10 @@ class LayerState:
             h if h.device == device else delayed.moved(h, device) for h in self.histories
         ]
 
+    def follow_parameters(self, module: nn.Module) -> None:
+        """After they were moved, loaded or copied."""
+        self.follow(next(module.parameters()).device)
+
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int = 0
     ) -> Tensor:
@@ -64,7 +68,7 @@ class LayerState:
         x = x.dequantize() if isinstance(x, QuantizedTensor) else x
         weight = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
         check_input(x)
-        _check_features(x, weight)
+        check_features(x, weight)
         differentiable = torch.is_grad_enabled()
         needs = differentiable and x.requires_grad, differentiable and weight.requires_grad
         call, history, priors = self.begin(x.dtype, x.device, weight, needs, module, projection)
@@ -80,7 +84,7 @@ class LayerState:
         self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int
     ) -> Tensor:
         dtensor.check_operands(x, weight, bias)
-        _check_features(x, weight)
+        check_features(x, weight)
         if (style := module.__dict__.get(dtensor.STYLE)) and not self.histories:
             y: Tensor = style.linear(self, x, weight, bias)
             return y
@@ -98,7 +102,7 @@ class LayerState:
         grouped: bool = False,
     ) -> Call:
         """For an input of this dtype and device. `needs` is whether it and the weight learn."""
-        dtype, backend = _output_dtype(dtype, device, weight), selection.request.backend
+        dtype, backend = output_dtype(dtype, device, weight), selection.request.backend
         call = Call(self.plan_on(device), dtype, backend, *needs, self.recomputes_input, reuses)
         if backend != selection.AUTO:
             _check_forced_backend(call, device, grouped)
@@ -194,14 +198,14 @@ def check_input(x: Tensor, taker: str = "a converted layer") -> None:
         raise TypeError(f"{taker} can't take {x.dtype} input; convert to one of {FLOAT_DTYPES}")
 
 
-def _check_features(x: Tensor, weight: Tensor) -> None:
+def check_features(x: Tensor, weight: Tensor) -> None:
     if x.ndim == 0 or x.shape[-1] != weight.shape[1]:
         raise ValueError(
             f"input of shape {tuple(x.shape)} must end in the layer's {weight.shape[1]} features"
         )
 
 
-def _output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> torch.dtype:
+def output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> torch.dtype:
     if device != weight.device:
         raise ValueError(f"the input is on {device} but the weight is on {weight.device}")
     autocast = device.type != "meta" and torch.is_autocast_enabled(device.type)

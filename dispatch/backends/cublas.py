@@ -4,14 +4,12 @@ This file decides what they can take and brings operands into the shapes they in
 `scaled_mm` makes the calls.
 """
 
-import typing
-
 import torch
 from torch import Tensor
 
 from mxtensor.dispatch.backends import scaled_grouped_mm, scaled_mm
 from mxtensor.dispatch.device import DeviceFacts, device_facts
-from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
+from mxtensor.dispatch.operands import Gemm, TensorSpec
 from mxtensor.quant_kernels.formats import E5M2
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.packed import Packed
@@ -54,16 +52,11 @@ def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.d
 
 
 def run(gemm: Gemm) -> Tensor:
-    a, b = _along_k(gemm.a), _along_k(gemm.b)
+    a, b = gemm.a.along_k(), gemm.b.along_k()
     if gemm.batch == 1:
         return _multiply(a, b, gemm)
     pairs = zip(_split(a, gemm.batch), _split(b, gemm.batch), strict=True)
     return torch.cat([_multiply(*pair, gemm) for pair in pairs])
-
-
-def _along_k(operand: Operand) -> Packed:
-    matrix = typing.cast(Packed, operand.matrix)
-    return matrix.transposed() if operand.transposed else matrix
 
 
 def _split(stacked: Packed, batch: int) -> list[Packed]:

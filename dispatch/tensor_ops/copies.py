@@ -8,6 +8,9 @@ from torch import Tensor
 from mxtensor.classes import wrap
 from mxtensor.dispatch.tensor_ops.views import stored_as
 from mxtensor.quant_kernels import operators
+from mxtensor.quant_kernels.formats import E2M1, E4M3
+from mxtensor.quant_kernels.packed import Packed
+from mxtensor.quant_kernels.weight_cast import cast_weight
 from mxtensor.tensor import QuantizedTensor, as_matrix, implements
 
 aten = torch.ops.aten
@@ -23,7 +26,13 @@ def _clone(
 ) -> Any:
     if not _keeps_shape_order(memory_format):
         return NotImplemented
-    return wrap(tensor._packed.map(func), tensor.shape, tensor._order, tensor.dtype)
+    return _copy_of(tensor, tensor._packed.map(func), tensor.dtype)
+
+
+def _copy_of(tensor: QuantizedTensor, packed: Packed, dtype: torch.dtype) -> Tensor:
+    twin = wrap(packed, tensor.shape, tensor._order, dtype)
+    twin._writes.scale_mode = tensor._writes.scale_mode
+    return twin
 
 
 @implements(aten._to_copy.default)
@@ -33,8 +42,7 @@ def _to(func: Any, tensor: QuantizedTensor, **options: Any) -> Any:
         _keeps_shape_order(options.pop("memory_format", None)) and _decodes_alike(tensor, dtype)
     ):
         return NotImplemented
-    packed = tensor._packed.map(lambda part: func(part, **options))
-    return wrap(packed, tensor.shape, tensor._order, dtype)
+    return _copy_of(tensor, tensor._packed.map(lambda part: func(part, **options)), dtype)
 
 
 def _decodes_alike(tensor: QuantizedTensor, dtype: torch.dtype) -> bool:
@@ -42,7 +50,11 @@ def _decodes_alike(tensor: QuantizedTensor, dtype: torch.dtype) -> bool:
     if dtype == tensor.dtype:
         return True
     exact_now = tensor.dtype == torch.bfloat16 and tensor._packed.scheme.format.scale == "e8m0"
-    return dtype in operators.FLOAT_DTYPES and (exact_now or tensor.dtype.itemsize >= 4)
+    # A packed model stays packed in any dtype.
+    is_packed_weight = tensor._writes.scale_mode is not None
+    return dtype in operators.FLOAT_DTYPES and (
+        exact_now or tensor.dtype.itemsize >= 4 or is_packed_weight
+    )
 
 
 @implements(aten._pin_memory.default)
@@ -78,8 +90,31 @@ def _copy(func: Any, target: Tensor, source: Tensor, non_blocking: bool = False)
     else:
         values = source._decode(source.dtype) if isinstance(source, QuantizedTensor) else source
         values = values.to(target.device, target.dtype, non_blocking).expand(target.shape)
-        new = operators.cast_rows(as_matrix(values, target._order), old.scheme)
-    for part, value in zip(old.tensors(), new.tensors(), strict=True):
+        matrix, mode = as_matrix(values, target._order), target._writes.scale_mode
+        new = (
+            cast_weight(matrix, old.scheme, mode)
+            if mode
+            else operators.cast_rows(matrix, old.scheme)
+        )
+    return _overwrite(target, new, non_blocking)
+
+
+@implements(aten.add_.Tensor, aten.sub_.Tensor)
+def _merge(func: Any, target: Tensor, other: Tensor, **options: Any) -> Any:
+    """Only into a packed layer's weight: decode, add, and quantize again."""
+    if not isinstance(target, QuantizedTensor):
+        return NotImplemented
+    old, mode = target._packed, target._writes.scale_mode
+    if mode is None or target._copied_at is not None:
+        target._refuse_write(str(func))
+    matrix = as_matrix(func(target._decode(torch.float32), other, **options), target._order)
+    # While the tensor scale stays, so does each block that the sum leaves alone.
+    amax = None if old.tensor_scale is None else old.tensor_scale[0, 0] * (E2M1.max * E4M3.max)
+    return _overwrite(target, cast_weight(matrix, old.scheme, mode, amax), False)
+
+
+def _overwrite(target: QuantizedTensor, new: Packed, non_blocking: bool) -> Tensor:
+    for part, value in zip(target._packed.tensors(), new.tensors(), strict=True):
         part.copy_(value, non_blocking)
     target._writes.value += 1
     return target

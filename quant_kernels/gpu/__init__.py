@@ -9,6 +9,7 @@ from mxtensor.quant_kernels.gpu.grouped_cast_kernel import grouped_cast
 from mxtensor.quant_kernels.gpu.grouped_product_kernel import clear_tail, grouped_product
 from mxtensor.quant_kernels.gpu.hadamard_kernel import hadamard
 from mxtensor.quant_kernels.gpu.norm_kernels import norm_backward, normalize
+from mxtensor.quant_kernels.gpu.packed_product_kernel import packed_product
 
 __all__ = [
     "activation_backward",
@@ -22,5 +23,6 @@ __all__ = [
     "hadamard",
     "norm_backward",
     "normalize",
+    "packed_product",
     "rotate",
 ]

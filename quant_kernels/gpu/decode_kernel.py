@@ -16,6 +16,27 @@ from mxtensor.quant_kernels.scheme import ceil_div
 
 
 @triton.jit
+def load_block_scales(
+    pointer: tl.tensor,
+    row: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    S: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """In fp32, for a tile of `C` columns."""
+    block = left // S.block_columns + tl.arange(0, C // S.block_columns)
+    offsets = scale_offsets(row, block, blocks, S.swizzled)
+    scales = tl.load(pointer + offsets, (row < rows)[:, None] & (block < blocks)[None, :], 0)
+    if S.scale == "e8m0":
+        scales = decode_e8m0(scales.to(tl.int32))
+    elif S.scale == "e4m3":
+        scales = from_fp8(scales, MANTISSA_BITS=3)
+    return scales
+
+
+@triton.jit
 def decode_kernel(
     codes_ptr: tl.tensor,
     scales_ptr: tl.tensor,
@@ -43,15 +64,7 @@ def decode_kernel(
     elif B == 0:
         values = unscaled * tl.load(scales_ptr + row[:, None], (row < rows)[:, None], 0.0)
     else:
-        block = left // B + tl.arange(0, C // B)
-        offsets = scale_offsets(row, block, width // B, S.swizzled)
-        scales = tl.load(
-            scales_ptr + offsets, (row < rows)[:, None] & (block < width // B)[None, :], 0
-        )
-        if S.scale == "e8m0":
-            scales = decode_e8m0(scales.to(tl.int32))
-        elif S.scale == "e4m3":
-            scales = from_fp8(scales, MANTISSA_BITS=3)
+        scales = load_block_scales(scales_ptr, row, left, rows, width // B, S, C)
         values = times_blocks(unscaled, scales)
     if tensor_scale_ptr is not None:
         values *= tl.load(tensor_scale_ptr)

@@ -99,6 +99,18 @@ def rotary(half: int) -> Tile:
     return Tile(max(1024 // columns, 1), columns, 4, contracts=False)
 
 
+def packed_product(tokens: int, bits: int) -> tuple[Tile, int]:
+    """A tile of weights, and the tokens that meet it at once. Not yet tuned on a card."""
+    height = min(max(_power_of_two(tokens), 16), 64)
+    return Tile(64, 256 if bits == 4 and height == 16 else 128, 4, stages=4), height
+
+
+def splits_of_sum(device: torch.device, programs: int, steps: int) -> int:
+    """Into how many parts to cut a sum of `steps`, so that no processor is left idle."""
+    processors = _processors(device)[0]
+    return 1 if programs >= processors else max(min(2 * processors // programs, steps // 4), 1)
+
+
 def is_small(rows: int, columns: int) -> bool:
     """Whether two more launches would cost more than each tile reading its rows and columns."""
     return max(rows, columns) <= _LARGEST_SMALL_SIDE

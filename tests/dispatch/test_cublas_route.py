@@ -1,6 +1,7 @@
 """The cuBLAS route of each card: against the strict double, on meta tensors, and on the card."""
 
 import copy
+import re
 
 import pytest
 import torch
@@ -150,7 +151,7 @@ def test_one_square_cast_serves_both_directions(pretend, cast):
         ((B200,), as_mx("mxfp8"), as_mx("mxfp8", axis=0), "along the contracted axis"),
         ((B200,), as_mx("mxfp8_e5m2"), as_mx("mxfp8_e5m2"), "two E5M2"),
         ((B200,), as_mx("mxfp8"), as_mx("mxfp4"), "mxfp8 by mxfp4"),
-        ((B200,), torch.clone, as_mx("mxfp8"), "both operands quantized"),
+        ((B200,), torch.clone, as_mx("mxfp8"), "only in bf16 and fp16|both operands quantized"),
         ((B200,), as_float8((1, 128)), as_float8("row"), "only on Hopper"),
         ((RTX_5090,), as_mx("mxfp4"), as_mx("mxfp4"), "sm_100 and sm_103"),
     ],
@@ -161,7 +162,9 @@ def test_what_cublas_cannot_take_is_emulated_with_the_reason(pretend, card, cast
     with mx.trace() as log:
         product = a @ b.t()
     assert relative_error(product, a.dequantize() @ b.dequantize().t()) < 1e-6
-    assert [(e.backend, reason in e.reason) for e in matmuls(log)] == [("emulated", True)]
+    assert [(e.backend, bool(re.search(reason, e.reason))) for e in matmuls(log)] == [
+        ("emulated", True)
+    ]
     with mx.use_backend("cublas"), pytest.raises(RuntimeError, match=reason):
         a @ b.t()
 

@@ -9,6 +9,7 @@ import sys
 
 os.environ["TRITON_INTERPRET"] = "1"
 
+import ml_dtypes
 import numpy as np
 import torch
 import triton.language as tl
@@ -16,7 +17,7 @@ from triton.runtime import interpreter
 
 from mxtensor.quant_kernels import gpu, reference
 from tests.helpers import assert_same, varied
-from tests.quant_kernels import fused_cases, grouped_cases
+from tests.quant_kernels import fused_cases, grouped_cases, packed_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 FP8 = {tl.float8e4nv: torch.float8_e4m3fn, tl.float8e5: torch.float8_e5m2}
@@ -53,6 +54,31 @@ def patch_interpreter():
     np.seterr(all="ignore")
 
 
+def patch_bf16():
+    """The interpreter holds bf16 as bits, and would multiply those."""
+    builder, handle = interpreter.InterpreterBuilder, interpreter.TensorHandle
+
+    def widened(x):
+        if x.dtype.scalar != tl.bfloat16:
+            return x
+        return handle(x.data.view(ml_dtypes.bfloat16).astype(np.float32), tl.float32)
+
+    def narrowed(x, dtype):
+        if dtype.scalar != tl.bfloat16:
+            return cast(None, x, dtype)
+        return handle(x.data.astype(ml_dtypes.bfloat16).view(np.uint16), tl.bfloat16)
+
+    cast, dot, multiply = builder.cast_impl, builder.create_dot, builder.create_fmul
+    builder.cast_impl = lambda self, x, dtype: narrowed(widened(x), dtype)
+    builder.create_dot = lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)
+    builder.create_fmul = lambda self, a, b: narrowed(
+        multiply(self, widened(a), widened(b)), a.dtype
+    )
+    builder.get_bf16 = lambda self, value: narrowed(
+        handle(np.array([value]), tl.float32), tl.bfloat16
+    )
+
+
 def casts():
     x = varied(135, 170, spread=4)
     x[5], x[:, 7], x[9] = 0, 0, x[9] * 2**-125
@@ -82,8 +108,16 @@ def grouped():
     grouped_cases.check_product(gpu, "cpu", torch.float32)
 
 
+def packed():
+    patch_bf16()
+    gpu.tiles._processors = lambda device: (4, 228 * 1024)
+    for name in packed_cases.CASES:
+        print(name)
+        packed_cases.check(name, gpu, "cpu")
+
+
 if __name__ == "__main__":
     patch_interpreter()
     torch.manual_seed(0)
-    {"casts": casts, "fused": fused, "grouped": grouped}[sys.argv[1]]()
+    {"casts": casts, "fused": fused, "grouped": grouped, "packed": packed}[sys.argv[1]]()
     print("all match")

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.quant_kernels import fused_cases, grouped_cases
+from tests.quant_kernels import fused_cases, grouped_cases, packed_cases
 from tests.quant_kernels.kernel_cases import SCHEMES, routes
 
 pytest.importorskip("triton")
@@ -39,6 +39,16 @@ def test_grouped_kernels_compile(compiled):
     gpu.grouped_product(x, x, groups)
     names = {"grouped_amax", "grouped_cast", "grouped_product", "clear_tail"}
     assert {kernel.name.removesuffix("_kernel") for kernel in compiled} == names
+
+
+def test_the_decoding_gemm_compiles(compiled):
+    from mxtensor.quant_kernels import gpu
+
+    for name in packed_cases.CASES:
+        gpu.packed_product(*packed_cases.operands(name, "cpu"))
+    assert [kernel.name for kernel in compiled] == ["packed_product_kernel"] * len(
+        packed_cases.CASES
+    )
 
 
 def test_the_other_variants_compile(compiled):

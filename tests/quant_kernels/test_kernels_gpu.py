@@ -6,7 +6,7 @@ import torch
 import mxtensor as mx
 from mxtensor.quant_kernels import operators, reference
 from tests.helpers import assert_same, assert_same_bytes, every_bf16, varied
-from tests.quant_kernels import fused_cases, grouped_cases
+from tests.quant_kernels import fused_cases, grouped_cases, packed_cases
 from tests.quant_kernels.kernel_cases import DIRECTIONS, SCHEMES, check_cast, check_decode
 
 pytestmark = pytest.mark.gpu
@@ -153,3 +153,8 @@ def test_the_grouped_cast(gpu, key, sides):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_the_grouped_product(gpu, dtype):
     grouped_cases.check_product(gpu, "cuda", dtype)
+
+
+@pytest.mark.parametrize("name", packed_cases.CASES)
+def test_the_decoding_gemm(gpu, name):
+    packed_cases.check(name, gpu, "cuda")

@@ -9,8 +9,10 @@ from typing import NoReturn
 import torch
 from rich.console import Console
 
-from mxtensor.training.cli import demo, info
+from mxtensor.quant_kernels.formats import MX_FORMATS
+from mxtensor.training.cli import demo, info, quantize
 from mxtensor.training.recipes import RECIPES
+from mxtensor.training.serving.state import Packing
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +27,9 @@ def _positive(text: str) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="python -m mxtensor", description="Train in microscaling formats.")
+    parser = _Parser(
+        prog="python -m mxtensor", description="Train and serve in microscaling formats."
+    )
     commands = parser.add_subparsers(dest="command", required=True)
     train = commands.add_parser("demo", help="train a small language model in bf16 and in MX")
     train.add_argument(
@@ -34,7 +38,20 @@ def _parser() -> argparse.ArgumentParser:
     train.add_argument("--recipe", choices=RECIPES, default="mxfp8", help="default: mxfp8")
     train.add_argument("--steps", type=_positive, default=100, help="default: 100")
     show = commands.add_parser("info", help="print the device and its usable backends")
-    for command in (train, show):
+    pack = commands.add_parser("quantize", help="pack a transformers language model's weights")
+    pack.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
+    pack.add_argument("out", metavar="OUT", type=Path, help="the folder to save it in")
+    pack.add_argument("--format", choices=MX_FORMATS, default="mxfp8", help="default: mxfp8")
+    pack.add_argument("--activations", choices=["mxfp8"], help="default: high precision")
+    pack.add_argument("--skip", action="append", default=[], metavar="GLOB", help="layers to leave")
+    pack.add_argument(
+        "--text",
+        type=Path,
+        metavar="FILE",
+        help="for perplexity; default: Python's language reference",
+    )
+    pack.add_argument("--tokens", type=_positive, default=4096, help="of the text; default: 4096")
+    for command in (train, show, pack):
         command.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda if present")
     return parser
 
@@ -50,6 +67,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         if options.command == "info":
             info.run(console, device)
+        elif options.command == "quantize":
+            packing = Packing(format=options.format, activations=options.activations)
+            choices = packing, options.skip, options.text, options.tokens
+            quantize.run(console, device, options.model, options.out, *choices)
         else:
             demo.run(console, device, options.text, options.recipe, options.steps)
     except (ValueError, OSError) as error:

@@ -161,6 +161,8 @@ def _linear_obstacle(parent: nn.Module, names: Sequence[str]) -> str | None:
         linear = getattr(parent, name)
         if type(linear).forward is not layers.linear_forward:
             return f"{name} is wrapped or not converted"
+        if layers.is_packed(linear):
+            return f"{name} is packed"
         if swap.is_intercepted(linear):
             return f"{name} has hooks"
         if linear._mx_state.plans[0] is not getattr(parent, names[0])._mx_state.plans[0]:

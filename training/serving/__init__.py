@@ -1,0 +1,1 @@
+"""Frozen, packed weights: their layers, their checkpoints and the transformers quantizer."""

@@ -1,0 +1,133 @@
+"""The files of a checkpoint: `model.safetensors`, or shards and their index."""
+
+import json
+import os
+import re
+import secrets
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+CONFIG = "config.json"
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-[0-9a-f]{8})?\.safetensors")
+_STAGING = ".mxtensor-unfinished"
+
+
+def write(
+    folder: Path,
+    tensors: Mapping[str, Tensor],
+    metadata: dict[str, str],
+    documents: Mapping[str, Any],
+    max_shard_bytes: int,
+) -> None:
+    """Everything is written aside first. One rename then switches readers to the new tensors."""
+    shards, token = _shards(tensors, max_shard_bytes), secrets.token_hex(4)
+    # New names, so that the earlier index keeps its own shards until it is replaced.
+    names = [
+        f"model-{n + 1:05}-of-{len(shards):05}-{token}.safetensors" for n in range(len(shards))
+    ]
+    files = dict(zip(names if len(shards) > 1 else [_SINGLE], shards, strict=True))
+    if _SINGLE not in files:
+        weight_map = {key: name for name, shard in files.items() for key in shard}
+        size = sum(tensor.nbytes for tensor in tensors.values())
+        documents = {
+            _INDEX: {"metadata": {"total_size": size}, "weight_map": weight_map},
+            **documents,
+        }
+    staging = folder / _STAGING
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        for name, document in documents.items():
+            (staging / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
+        for name, shard in files.items():
+            _write_shard(shard, staging / name, metadata)
+            # safetensors makes files that only their owner can read.
+            shutil.copymode(staging / CONFIG, staging / name)
+        for path in staging.iterdir():
+            with path.open("r+b") as file:
+                os.fsync(file)
+        for name in [*files, *documents]:
+            os.replace(staging / name, folder / name)
+            if name == _INDEX:
+                (folder / _SINGLE).unlink(missing_ok=True)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+    for path in list(folder.iterdir()):
+        if path.name not in (*files, *documents) and (
+            path.name == _INDEX or _SHARD.fullmatch(path.name)
+        ):
+            path.unlink()
+
+
+def _shards(tensors: Mapping[str, Tensor], limit: int) -> list[dict[str, Tensor]]:
+    shards: list[dict[str, Tensor]] = [{}]
+    size = 0
+    for key, tensor in sorted(tensors.items()):
+        size += tensor.nbytes
+        if size > limit and shards[-1]:
+            shards.append({})
+            size = tensor.nbytes
+        shards[-1][key] = tensor
+    return shards
+
+
+def _write_shard(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, path, metadata)
+    except SafetensorError as error:
+        raise OSError(f"can't write {path.name} in {str(path.parents[1])!r}: {error}") from error
+
+
+def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The tensors, mapped from their files rather than read, and the files' metadata."""
+    from safetensors import SafetensorError, safe_open
+
+    tensors: dict[str, Tensor] = {}
+    metadata: dict[str, str] = {}
+    for name, keys in _files(folder).items():
+        path = folder / name
+        if not path.is_file():
+            raise FileNotFoundError(f"shard {str(path)!r} is missing")
+        try:
+            with safe_open(path, "pt") as file:
+                tensors |= {key: file.get_tensor(key) for key in keys or file.keys()}
+                metadata |= file.metadata() or {}
+        except SafetensorError as error:
+            raise ValueError(f"{str(path)!r} is truncated or damaged: {error}") from error
+    return tensors, metadata
+
+
+def _files(folder: Path) -> dict[str, list[str]]:
+    """Each file, and the tensors that the index says it has."""
+    if (folder / _SINGLE).exists():
+        return {_SINGLE: []}
+    if not (folder / _INDEX).exists():
+        raise FileNotFoundError(f"{str(folder)!r} is not a folder with {_SINGLE} or {_INDEX}")
+    weight_map, index = read_json(folder / _INDEX).get("weight_map"), repr(str(folder / _INDEX))
+    if not isinstance(weight_map, dict):
+        raise ValueError(f"{index} has no weight_map")
+    files: dict[str, list[str]] = {}
+    for key, name in weight_map.items():
+        if not isinstance(name, str) or name in ("", "..") or Path(name).name != name:
+            raise ValueError(f"{index} names the shard {name!r}, which is not a file of its folder")
+        files.setdefault(name, []).append(key)
+    return files
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """A missing file is an empty one."""
+    try:
+        document = json.loads(path.read_bytes()) if path.exists() else {}
+    except ValueError as error:
+        raise ValueError(f"{str(path)!r} is not JSON: {error}") from error
+    if not isinstance(document, dict):
+        raise ValueError(f"{str(path)!r} does not hold a JSON object")
+    return document

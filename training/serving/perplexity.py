@@ -1,0 +1,40 @@
+"""A causal language model's perplexity on a text."""
+
+from collections.abc import Iterator
+from pydoc_data import topics
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_CONTEXT = 1024
+
+
+def default_text() -> str:
+    """English prose that comes with Python: its language reference."""
+    return "".join(topics.topics.values())
+
+
+def windows(model: Any, tokenizer: Any, text: str, tokens: int) -> list[Tensor]:
+    """The text's first tokens, in runs that don't overlap."""
+    ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"][:tokens], device=model.device)
+    if len(ids) < 2:
+        raise ValueError(f"the text is too short: perplexity needs 2 tokens, and it has {len(ids)}")
+    limit = getattr(model.config.get_text_config(), "max_position_embeddings", _CONTEXT)
+    return [window for window in ids.split(min(limit, _CONTEXT)) if len(window) > 1]
+
+
+@torch.no_grad()
+def predictions(model: Any, windows: list[Tensor]) -> Iterator[Tensor]:
+    """Log-probabilities for each window's tokens after its first."""
+    for window in windows:
+        yield model(window[None], use_cache=False).logits[0, :-1].float().log_softmax(1)
+
+
+def perplexity(predictions: Iterator[Tensor], windows: list[Tensor]) -> float:
+    losses = [
+        F.nll_loss(prediction, window[1:], reduction="none")
+        for prediction, window in zip(predictions, windows, strict=True)
+    ]
+    return torch.cat(losses).mean().exp().item()

@@ -1,0 +1,126 @@
+"""A model as the tensors and the config of a checkpoint."""
+
+import json
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from mxtensor.classes import MXTensor
+from mxtensor.tensor import QuantizedTensor
+from mxtensor.training import layers
+from mxtensor.training.serving import layout, manifest, pretrained
+from mxtensor.training.serving.layout import PLAIN, SCALE
+from mxtensor.training.serving.state import PackedState, Packing
+from mxtensor.training.state import state_of, unwrapped
+
+
+class Stored(NamedTuple):
+    """`config` is None if no weight is packed."""
+
+    tensors: dict[str, Tensor]
+    metadata: dict[str, str]
+    config: dict[str, Any] | None
+
+
+class Slot(NamedTuple):
+    """Where a state-dict entry lives. `axis` is that of a weight that can be packed."""
+
+    module: nn.Module
+    name: str
+    value: Tensor
+    axis: int | None
+
+
+def slots_of(model: nn.Module) -> dict[str, Slot]:
+    slots = {}
+    modules = {unwrapped(name): m for name, m in model.named_modules(remove_duplicate=False)}
+    for full_key, value in model.state_dict(keep_vars=True).items():
+        key = unwrapped(full_key)
+        path, _, name = key.rpartition(".")
+        module = modules.get(path)
+        if module is None or isinstance(value, DTensor) or getattr(module, name, None) is not value:
+            raise TypeError(
+                f"{key!r} is sharded, or is not a parameter or buffer; use torch.save or "
+                "torch.distributed.checkpoint for this model"
+            )
+        slots[key] = Slot(module, name, getattr(module, name), layers.axes_of(module).get(name))
+    return slots
+
+
+def stored_form(model: nn.Module) -> Stored:
+    slots = slots_of(model)
+    # Of tied tensors, the first name is kept.
+    first = {id(slot.value): key for key, slot in reversed(slots.items())}
+    by_suffix: dict[str, dict[str, Tensor]] = {}
+    for key in reversed(first.values()):
+        for suffix, part in _parts(key, slots[key]).items():
+            by_suffix.setdefault(suffix, {})[key] = part
+    renames = pretrained.is_pretrained(model) and all(
+        pretrained.survives_renaming(model, parts) for parts in by_suffix.values()
+    )
+    if renames:
+        by_suffix = {
+            s: pretrained.to_original_names(model, parts) for s, parts in by_suffix.items()
+        }
+    tensors = {
+        key + suffix: layout.as_stored(key, suffix, part)
+        for suffix, parts in by_suffix.items()
+        for key, part in parts.items()
+    }
+    packed = {key: slot for key, slot in slots.items() if isinstance(slot.value, MXTensor)}
+    own = manifest.Manifest({_path(key): _packing(s) for key, s in packed.items()}, renames)
+    metadata = {"format": "pt", manifest.KEY: json.dumps(own.to_dict())}
+    return Stored(tensors, metadata, _config(model, slots, own, by_suffix) if packed else None)
+
+
+def _parts(key: str, slot: Slot) -> dict[str, Tensor]:
+    value = slot.value.detach()
+    if value.is_meta:
+        raise ValueError(f"{key!r} is on the meta device, so it has no values to save")
+    if not isinstance(value, QuantizedTensor):
+        return {PLAIN: value.cpu()}
+    if not isinstance(value, MXTensor) or value.axis != slot.axis:
+        raise TypeError(
+            f"{key!r} is quantized, but not as a layer's weight with MX blocks along its inputs; "
+            "use torch.save for this model"
+        )
+    return layout.split(value, value.axis)
+
+
+def _packing(slot: Slot) -> Packing:
+    state, format = state_of(slot.module), getattr(slot.value, "format", "")
+    is_current = isinstance(state, PackedState) and state.packing.format == format
+    return (
+        state.packing if is_current and isinstance(state, PackedState) else Packing(format=format)
+    )
+
+
+def _config(
+    model: nn.Module,
+    slots: dict[str, Slot],
+    own: manifest.Manifest,
+    by_suffix: dict[str, dict[str, Tensor]],
+) -> dict[str, Any]:
+    """Other readers know each layer by its stored name or by its module's, so both are listed."""
+
+    def layer_names(key: str) -> list[str]:
+        stand_in = {key: slots[key].value.new_empty(slots[key].value.shape, device="meta")}
+        stored = pretrained.to_original_names(model, stand_in) if own.original_names else stand_in
+        return list(dict.fromkeys(map(_path, [key, *stored])))
+
+    packed: dict[str, Packing] = {}
+    ignored: set[str] = set()
+    is_standard = all(key.endswith(".weight") or key == "weight" for key in by_suffix[SCALE])
+    for key, (module, name, value, axis) in slots.items():
+        if isinstance(value, MXTensor):
+            packed |= dict.fromkeys(layer_names(key), own.layers[_path(key)])
+            block = value._packed.scheme.block[1]
+            is_standard &= axis == value.ndim - 1 and value.shape[-1] % block == 0
+        elif axis is not None or (name == "weight" and value.ndim == 2):
+            ignored.update([] if isinstance(module, nn.Embedding) else layer_names(key))
+    return manifest.quantization_config(own, packed, ignored, is_standard)
+
+
+def _path(key: str) -> str:
+    return key.rpartition(".")[0]
