@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -89,22 +90,20 @@ class KVCache:
         )
         packed = operators.cast_rows(both.reshape(-1, size), self._scheme)
 
-        starts = self._pages.lengths
         copies, moved = self._pages.extend(counts)
         self._publish(table=moved)
         if copies:
             source, target = self._upload(copies).t()
             for storage in (self._codes, self._scales):
                 storage[:, target] = storage[:, source]
-        places = self._places(starts, counts, tokens)
-        row, page, place = self._upload(places).view(3, sum(counts))
+        row, page, place = self._upload(self._pages.newest(counts, tokens))
         for storage, new in ((self._codes, packed.codes), (self._scales, packed.scales)):
             new = new.view(2, batch * tokens, heads, new.shape[1])
             storage.transpose(2, 3)[:, page, place] = new if lengths is None else new[:, row]
 
     def truncate(self, lengths: Sequence[int] | Tensor) -> None:
         """Keep the first `lengths` tokens of each sequence, and free the pages after them."""
-        self._pages.assign(self._pages.owned, self._each("lengths", lengths, self.lengths))
+        self._pages.assign(self._pages.table, self._each("lengths", lengths, self.lengths))
         self._publish()
 
     def reorder(self, sources: Sequence[int] | Tensor) -> None:
@@ -146,7 +145,7 @@ class KVCache:
 
     def _select(self, sources: Sequence[int]) -> None:
         pages = self._pages
-        pages.assign([pages.owned[i] for i in sources], [pages.lengths[i] for i in sources])
+        pages.assign(pages.table[list(sources)], [pages.lengths[i] for i in sources])
         if len(sources) == len(self._lengths):
             self._publish()
         else:
@@ -162,8 +161,7 @@ class KVCache:
         larger = [t.new_zeros(2, count, *t.shape[2:]) for t in (self._codes, self._scales)]
         larger[0][:, : pages.count], larger[1][:, : pages.count] = self._codes, self._scales
         self._codes, self._scales = larger
-        pages.count, pages.max_tokens = count, max(max_tokens, pages.max_tokens)
-        pages.assign(pages.owned, pages.lengths)
+        pages.enlarge(count, max(max_tokens, pages.max_tokens))
         self._adopt_storage()
 
     def _adopt_storage(self) -> None:
@@ -177,28 +175,18 @@ class KVCache:
             )
             for codes, scales in zip(self._codes, self._scales, strict=True)
         ]
-        self._table = self._upload(self._pages.table()).int()
-        self._lengths = self._upload(self._pages.lengths).int()
+        self._table = self._upload(self._pages.table, torch.int32)
+        self._lengths = self._upload(self._pages.lengths, torch.int32)
 
     def _publish(self, table: bool = True) -> None:
         """In place, so that a captured `attention` sees the change."""
-        self._lengths.copy_(_on_host(self._pages.lengths, torch.int32), non_blocking=True)
+        self._lengths.copy_(self._upload(self._pages.lengths, torch.int32))
         if table:
-            self._table.copy_(_on_host(self._pages.table(), torch.int32), non_blocking=True)
+            self._table.copy_(self._upload(self._pages.table, torch.int32))
 
-    def _places(self, starts: Sequence[int], counts: Sequence[int], tokens: int) -> list[list[int]]:
-        """Each new token's row in the input, its page and its place in the page."""
-        size, rows, pages, places = self._pages.size, list[int](), list[int](), list[int]()
-        for sequence, (start, count) in enumerate(zip(starts, counts, strict=True)):
-            rows += range(sequence * tokens, sequence * tokens + count)
-            for index in range(start // size, ceil_div(start + count, size)):
-                span = range(max(start - index * size, 0), min(start + count - index * size, size))
-                pages += [self._pages.owned[sequence][index]] * len(span)
-                places += span
-        return [rows, pages, places]
-
-    def _upload(self, numbers: Sequence[object]) -> Tensor:
-        return _on_host(numbers, torch.int64).to(self._codes.device, non_blocking=True)
+    def _upload(self, numbers: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+        on_host = torch.tensor(numbers, dtype=dtype, device="cpu")
+        return on_host.to(self._codes.device, non_blocking=True)
 
     def _is_capturing(self) -> bool:
         return self._codes.is_cuda and torch.cuda.is_current_stream_capturing()
@@ -241,10 +229,6 @@ class KVCache:
         if not all(0 <= number <= top for number, top in zip(numbers, tops, strict=True)):
             raise ValueError(f"{name} must lie between 0 and {limits}, got {numbers}")
         return numbers
-
-
-def _on_host(numbers: Sequence[object], dtype: torch.dtype) -> Tensor:
-    return torch.tensor(numbers, dtype=dtype, device="cpu")
 
 
 def _check_positive(**sizes: int) -> None:

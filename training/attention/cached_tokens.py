@@ -45,12 +45,13 @@ class CachedTokens(Tensor):
     def __torch_function__(
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        if func is F.scaled_dot_product_attention:
+            return _sdpa(*args, **(kwargs or {}))
         with torch._C.DisableTorchFunctionSubclass():
-            if func is F.scaled_dot_product_attention:
-                return _sdpa(*args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
 
     @classmethod
+    @torch.compiler.disable
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -88,6 +89,7 @@ class CachedTokens(Tensor):
         return values.repeat_interleave(repeats, 1).view(self.shape)
 
 
+@torch.compiler.disable
 def _sdpa(
     query: Tensor,
     key: Tensor,
@@ -109,6 +111,5 @@ def _sdpa(
     ):
         scale = options.get("scale")
         return attention(query, key._cache, None, attn_mask, dropout_p, is_causal, scale=scale)
-    return F.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, **options
-    )
+    plain = tree_map_only(CachedTokens, Tensor.clone, (query, key, value, attn_mask))
+    return F.scaled_dot_product_attention(*plain, dropout_p, is_causal, **options)

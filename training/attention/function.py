@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor
+from torch.nn.attention.bias import CausalBias, CausalVariant
 
 from mxtensor.casts import to_mx
 from mxtensor.quant_kernels.formats import MX_FORMATS, check_choice, find_format
@@ -124,6 +125,8 @@ def _attention(
     )
 
     shape, device = (queries.batch, heads, queries.tokens, keys.tokens), query.device
+    if isinstance(attn_mask, CausalBias):
+        attn_mask, is_causal = None, _as_flag(attn_mask, is_causal, shape[2:])
     scores = Scores(
         query_tokens=queries.tokens,
         key_tokens=keys.tokens,
@@ -143,7 +146,22 @@ def _attention(
     return (out, queries.from_batch(lse, query)) if return_lse and lse is not None else out
 
 
-_attention_eagerly = torch.compiler.disable(_attention)
+@torch.compiler.disable
+def _attention_eagerly(*arguments: Any) -> Any:
+    # Otherwise every look at an MX tensor's shape is a Python call, which doubles the host's time.
+    with torch._C.DisableTorchFunctionSubclass():
+        return _attention(*arguments)
+
+
+def _as_flag(bias: CausalBias, is_causal: bool | str, tokens: tuple[int, int]) -> bool | str:
+    """PyTorch's causal biases are tensors in name only: their elements mean nothing."""
+    made_for = bias.seq_len_q, bias.seq_len_kv
+    if is_causal or made_for != tokens:
+        raise ValueError(
+            f"a causal bias for {made_for} tokens needs that many, and is_causal=False; "
+            f"got {tokens} and is_causal={is_causal!r}"
+        )
+    return True if bias.variant == CausalVariant.UPPER_LEFT else BOTTOM_RIGHT
 
 
 def _autocast_dtype(query: Tensor) -> torch.dtype | None:

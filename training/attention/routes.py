@@ -15,6 +15,7 @@ from mxtensor.training.attention.scores import Scores
 
 # The kernel's work grows with the queries, where that of decoding once does not.
 _MOST_QUERIES_PER_KV_HEAD = 32
+_IN_ORDER = (0, 1, 2, 3)
 
 
 class Operands(NamedTuple):
@@ -100,7 +101,7 @@ def _packed(query: Tensor, operands: Operands, scores: Scores) -> tuple[Tensor, 
         packed, shape, order = tensor._packed, tensor.shape, tensor._order
         for matrix in (packed.codes, packed.scale_matrix()):
             stored = matrix.reshape(*(shape[dim] for dim in order[:3]), matrix.shape[1])
-            parts.append(stored.movedim((0, 1, 2, 3), order))
+            parts.append(stored if order == _IN_ORDER else stored.movedim(_IN_ORDER, order))
     like = query.new_empty(0, dtype=torch.float32)
     return attention_operators.attend(
         query,

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.bias import CausalBias, CausalVariant
+from torch.nn.attention.bias import CausalBias
 
 from mxtensor.quant_kernels.attention_operators import note_sdpa
 from mxtensor.tensor import QuantizedTensor
@@ -34,19 +34,11 @@ def _sdpa(
         plain = [decoded(tensor, tensor.dtype) for tensor in operands]
         reason = "the operands are not 4-D, or they broadcast"
         note_sdpa(plain[0], key.shape, labels(*operands), reason)
+        if isinstance(attn_mask, CausalBias):
+            attn_mask = attn_mask._materialize(query.device)
         return func(*plain, attn_mask, dropout_p, is_causal, **options)
-    causal: Any = is_causal
-    if isinstance(attn_mask, CausalBias):
-        made_for = attn_mask.seq_len_q, attn_mask.seq_len_kv
-        if is_causal or made_for != (query.shape[2], key.shape[2]):
-            raise ValueError(
-                f"a causal bias for {made_for} tokens needs is_causal=False and as many; got "
-                f"is_causal={is_causal} and {(query.shape[2], key.shape[2])}"
-            )
-        causal = True if attn_mask.variant == CausalVariant.UPPER_LEFT else "bottom_right"
-        attn_mask = None
     return attention(
-        *operands, attn_mask, dropout_p, causal, scale=scale, enable_gqa=enable_gqa, format=None
+        *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa, format=None
     )
 
 

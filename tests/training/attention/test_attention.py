@@ -315,6 +315,7 @@ def _bad_inputs():
         ({"format": "nvfp4"}, "unknown format"),
         ({"dropout_p": 2}, "between 0 and 1"),
         ({"attn_mask": torch.ones(3, 4)}, "can't broadcast"),
+        ({"attn_mask": causal_upper_left(3, 4)}, "a causal bias for"),
         ({"attn_mask": torch.ones(3, 5).long()}, "attn_mask must be"),
         ({"prescale_bias": torch.ones(3, 5).bool()}, "prescale_bias must be"),
         ({"alibi_slopes": torch.ones(2)}, "can't broadcast"),
