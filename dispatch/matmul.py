@@ -93,6 +93,9 @@ def _choose(
     return selection.choose(facts, TensorSpec.of(*a), TensorSpec.of(*b), dtype, requested)
 
 
+forget_choices = _choose.cache_clear
+
+
 def backend_for(
     gemm: Gemm, requested: str | None, device: torch.device
 ) -> tuple[selection.Backend, str]:

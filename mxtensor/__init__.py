@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from mxtensor import distributed, ops
+from mxtensor import backends, distributed, ops
 from mxtensor import storage as _storage  # noqa: F401 (lets `weights_only=True` load our tensors)
 from mxtensor.casts import to_float8, to_mx
 from mxtensor.classes import Float8Tensor, MXTensor
@@ -14,6 +14,7 @@ from mxtensor.quant_kernels.trace import trace
 from mxtensor.training.attention import sdpa as _sdpa  # noqa: F401 (routes SDPA to `attention`)
 from mxtensor.training.attention.cache import KVCache
 from mxtensor.training.attention.function import attention
+from mxtensor.training.audit.run import audit
 from mxtensor.training.convert import convert_from_mx, convert_to_mx
 from mxtensor.training.experts.function import grouped_mm
 from mxtensor.training.experts.routing import Routing
@@ -39,6 +40,8 @@ __all__ = [
     "Routing",
     "TorchAOConfig",
     "attention",
+    "audit",
+    "backends",
     "convert_from_mx",
     "convert_to_mx",
     "distributed",

@@ -95,6 +95,13 @@ class Packed(NamedTuple):
         """A copy, so that it is aligned wherever it starts."""
         return self.map_rows(lambda matrix: matrix[start:stop].clone())
 
+    def split(self, count: int) -> list["Packed"]:
+        """The matrices of a stack."""
+        if count == 1:
+            return [self]
+        stack, rows = self.with_layout(self.scheme.unswizzled), self.rows // count
+        return [stack.take_rows(start, start + rows) for start in range(0, self.rows, rows)]
+
     def padded_to(self, rows: int) -> "Packed":
         if rows == self.rows:
             return self

@@ -7,7 +7,7 @@ import sys
 
 import torch
 
-from benchmarks import chunking, cost_model, experts, serving
+from benchmarks import chunking, convergence, cost_model, experts, serving
 from benchmarks.measure import checked_error
 from tests.helpers import relative_error
 
@@ -29,6 +29,14 @@ def test_each_serving_contender_agrees_with_its_decoded_weight():
     works = serving.works(64, 96, 3, 2, torch.device("cpu"))
     assert list(works) == ["bf16", *serving.CONTENDERS]
     assert all(relative_error(work()[1], works["bf16"]()[1]) < 0.2 for work in works.values())
+
+
+def test_the_convergence_runs_follow_bf16(tmp_path):
+    sizes = ["--width=64", "--layers=1", "--context=16", "--batch=2", "--steps=2"]
+    convergence.main([*sizes, "--device=cpu", f"--out={tmp_path / 'curves'}"])
+    finals = [run["2"] for run in json.loads((tmp_path / "curves.json").read_text()).values()]
+    assert len(finals) == len(convergence.RUNS)
+    assert all(0 < abs(final / finals[0] - 1) < 0.02 for final in finals[2:])
 
 
 def test_the_collectives_benchmark_reports_each_layer(tmp_path):

@@ -65,13 +65,16 @@ class Explanation:
             backends = [layer.backends.get(gemm, "-") for gemm in GEMMS]
             backends += [{True: "yes", False: "no", None: "-"}[layer.fused]] * shows_fusion
             rows.append([layer.name or "(model)", layer.recipe or "not converted", *backends, why])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines += [f"[{number}] {note}" for note, number in notes.items()]
+        lines = aligned(rows) + [f"[{number}] {note}" for note, number in notes.items()]
         converted = sum(layer.converted for layer in self.layers)
         return "\n".join([*lines, f"{converted} of {len(self.layers)} layers converted"])
 
     __repr__ = __str__
+
+
+def aligned(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
 
 
 def explain(model: nn.Module) -> Explanation:

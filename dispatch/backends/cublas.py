@@ -55,16 +55,8 @@ def run(gemm: Gemm) -> Tensor:
     a, b = gemm.a.along_k(), gemm.b.along_k()
     if gemm.batch == 1:
         return _multiply(a, b, gemm)
-    pairs = zip(_split(a, gemm.batch), _split(b, gemm.batch), strict=True)
+    pairs = zip(a.split(gemm.batch), b.split(gemm.batch), strict=True)
     return torch.cat([_multiply(*pair, gemm) for pair in pairs])
-
-
-def _split(stacked: Packed, batch: int) -> list[Packed]:
-    stacked, rows = (
-        stacked.with_layout(stacked.scheme.unswizzled),
-        stacked.rows // batch,
-    )
-    return [stacked.take_rows(start, start + rows) for start in range(0, stacked.rows, rows)]
 
 
 def _multiply(a: Packed, b: Packed, gemm: Gemm) -> Tensor:

@@ -2,7 +2,6 @@
 
 import functools
 from pathlib import Path
-from typing import Any
 
 import torch
 from rich import box
@@ -13,13 +12,11 @@ from torch import nn
 
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import layers
+from mxtensor.training.cli import language_model
 from mxtensor.training.serving import perplexity
 from mxtensor.training.serving.checkpoint import save
 from mxtensor.training.serving.packing import pack_layers
 from mxtensor.training.serving.state import Packing
-
-_CHARACTERS_PER_TOKEN = 32
-"""More than any text needs, so that a large file is not read whole."""
 
 
 def run(
@@ -36,9 +33,7 @@ def run(
         raise ValueError("OUT is MODEL's own folder, whose weights would be lost; choose another")
     if out.exists() and not out.is_dir():
         raise ValueError(f"{str(out)!r} is not a folder")
-    text = _text(text_file, tokens * _CHARACTERS_PER_TOKEN)
-    model, tokenizer = _pretrained(source)
-    windows = perplexity.windows(model.to(device), tokenizer, text, tokens)
+    model, tokenizer, windows = language_model.load(source, device, text_file, tokens)
 
     def measure(label: str) -> list[str]:
         with console.status(f"measuring perplexity {label}"):
@@ -65,36 +60,3 @@ def resident_bytes(model: nn.Module) -> int:
         for weight in model.parameters()
         for part in (weight._packed.tensors() if isinstance(weight, QuantizedTensor) else [weight])
     )
-
-
-def _text(path: Path | None, characters: int) -> str:
-    if path is None:
-        return perplexity.default_text()[:characters]
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(characters)
-    except UnicodeDecodeError:
-        raise ValueError(f"{str(path)!r} is not UTF-8 text; save it as UTF-8") from None
-
-
-def _pretrained(source: str) -> tuple[Any, Any]:
-    try:
-        from safetensors import SafetensorError
-        from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-    except ImportError:
-        raise ValueError(
-            "quantize needs transformers: pip install 'mxtensor[transformers]'"
-        ) from None
-    options = {"trust_remote_code": False}
-    if getattr(AutoConfig.from_pretrained(source, **options), "quantization_config", None):
-        raise ValueError(f"{source!r} is already quantized; start from its high-precision weights")
-    try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            source, use_safetensors=True, output_loading_info=True, **options
-        )
-    except (SafetensorError, RuntimeError) as error:
-        raise ValueError(f"can't load {source!r}: {error}") from None
-    model, report = loaded
-    if report["missing_keys"]:
-        raise ValueError(f"{source!r} lacks the tensor {min(report['missing_keys'])!r}")
-    return model, AutoTokenizer.from_pretrained(source, **options)

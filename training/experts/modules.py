@@ -8,7 +8,6 @@ from torch.distributed.tensor import DTensor
 from mxtensor.quant_kernels.grouped_operators import groups_of
 from mxtensor.training.experts.linear import grouped_linear
 from mxtensor.training.experts.routing import Routing
-from mxtensor.training.serving.state import PackedState
 from mxtensor.training.state import may_reuse_weights
 
 
@@ -42,8 +41,9 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
     def project(x: Tensor, name: str) -> Tensor:
         weight = getattr(self, name).mT if self.is_transposed else getattr(self, name)
         bias = getattr(self, f"{name}_bias") if self.has_bias else None
-        if isinstance(self._mx_state, PackedState):
-            return self._mx_state.grouped(x, weight, bias, groups)
+        if hasattr(self._mx_state, "grouped"):
+            own: Tensor = self._mx_state.grouped(x, weight, bias, groups)
+            return own
         return grouped_linear(self._mx_state, x, weight, bias, groups, may_reuse_weights(self))
 
     hidden = project(routing.dispatch(hidden_states), up)

@@ -23,7 +23,7 @@ from mxtensor.training.fuser.linear import Projection
 from mxtensor.training.fuser.norms import Norm
 from mxtensor.training.fuser.operation import Operation
 from mxtensor.training.fuser.run import run
-from mxtensor.training.state import state_of
+from mxtensor.training.state import LayerState, state_of
 
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3")
 _ROLES = {
@@ -161,8 +161,8 @@ def _linear_obstacle(parent: nn.Module, names: Sequence[str]) -> str | None:
         linear = getattr(parent, name)
         if type(linear).forward is not layers.linear_forward:
             return f"{name} is wrapped or not converted"
-        if layers.is_packed(linear):
-            return f"{name} is packed"
+        if type(linear._mx_state) is not LayerState:
+            return f"{name} is packed or being audited"
         if swap.is_intercepted(linear):
             return f"{name} has hooks"
         if linear._mx_state.plans[0] is not getattr(parent, names[0])._mx_state.plans[0]:

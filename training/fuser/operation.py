@@ -34,6 +34,7 @@ class Operation:
     _passes_tuples = False
 
     def op_forward(self, ctx: Context, x: Any) -> Any:
+        """The output. What `op_backward` needs goes into `ctx.saved`."""
         raise NotImplementedError(f"operation {ctx.name} defines no op_forward")
 
     def op_backward(self, ctx: Context, grad: Any) -> Any:

@@ -62,6 +62,7 @@ def register_backward_rule(rule: AnyRule) -> AnyRule:
 
 
 def unregister_rule(rule: Rule) -> None:
+    """Remove a forward or backward rule."""
     if rule not in RULES.forward + RULES.backward:
         raise ValueError(f"{rule!r} is not a registered rule")
     for rules in RULES.forward, RULES.backward:

@@ -20,7 +20,9 @@ def windows(model: Any, tokenizer: Any, text: str, tokens: int) -> list[Tensor]:
     """The text's first tokens, in runs that don't overlap."""
     ids = torch.tensor(tokenizer(text, verbose=False)["input_ids"][:tokens], device=model.device)
     if len(ids) < 2:
-        raise ValueError(f"the text is too short: perplexity needs 2 tokens, and it has {len(ids)}")
+        raise ValueError(
+            f"the text is too short: a prediction needs 2 tokens, and it has {len(ids)}"
+        )
     limit = getattr(model.config.get_text_config(), "max_position_embeddings", _CONTEXT)
     return [window for window in ids.split(min(limit, _CONTEXT)) if len(window) > 1]
 

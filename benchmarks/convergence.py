@@ -1,0 +1,111 @@
+"""Pre-train one byte-level Llama-style model in each recipe, and compare held-out loss."""
+
+import argparse
+import json
+import math
+import sysconfig
+from pathlib import Path
+
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+import mxtensor as mx
+from benchmarks.measure import print_table
+from mxtensor.training.cli import text
+from mxtensor.training.cli.byte_llama import ByteLlama
+
+RUNS = [("bf16", 0), ("bf16", 1)] + [
+    (recipe, 0) for recipe in ("mxfp8", "mxfp8_exact", "float8_rowwise", "mxfp4", "nvfp4")
+]
+_POINTS, _HELD_OUT_BATCHES = 20, 8
+
+
+def standard_library() -> tuple[Tensor, Tensor]:
+    """Python's own sources, tests included. Every twentieth file is held out."""
+    root = Path(sysconfig.get_path("stdlib"))
+    files = sorted(path for path in root.rglob("*.py") if "site-packages" not in path.parts)
+    held_out = set(files[::20])
+    return tuple(
+        torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, part))), dtype=torch.uint8)
+        for part in ([path for path in files if path not in held_out], files[::20])
+    )
+
+
+def curve(
+    recipe: str, seed: int, texts: tuple[Tensor, Tensor], options: argparse.Namespace
+) -> dict[int, float]:
+    """Held-out loss by step, with fp32 weights under bf16 autocast."""
+    torch.manual_seed(seed)
+    device, steps = torch.device(options.device), options.steps
+    model = ByteLlama(options.width, options.layers, 64).to(device)
+    model = model if recipe == "bf16" else mx.convert_to_mx(model, recipe)
+    optimizer = torch.optim.AdamW(
+        model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=True
+    )
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer,
+        lambda step: min(20 * (step + 1) / steps, 0.5 + 0.5 * math.cos(math.pi * step / steps)),
+    )
+
+    def loss(source: Tensor, generator: torch.Generator) -> Tensor:
+        with torch.autocast(device.type, torch.bfloat16):
+            return model(text.windows(source, options.batch, options.context, generator).to(device))
+
+    batches, points = torch.Generator().manual_seed(seed), {}
+    for step in range(1, steps + 1):
+        loss(texts[0], batches).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % math.ceil(steps / _POINTS) == 0 or step == steps:
+            with torch.no_grad():
+                same = torch.Generator().manual_seed(0)
+                points[step] = (
+                    sum(loss(texts[1], same).item() for _ in range(_HELD_OUT_BATCHES))
+                    / _HELD_OUT_BATCHES
+                )
+    return points
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
+    for name, default in {
+        "width": 768,
+        "layers": 6,
+        "context": 512,
+        "batch": 32,
+        "steps": 1000,
+    }.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--text", type=Path, help="default: the Python standard library")
+    parser.add_argument("--device", default="cuda")
+    parser.add_argument("--out", type=Path, default=Path("convergence"), help="for .json and .png")
+    options = parser.parse_args(arguments)
+    texts = text.load(options.text, options.context) if options.text else standard_library()
+
+    curves, picture = {}, Figure((7, 4), layout="constrained")
+    axes = picture.subplots(
+        subplot_kw={"xlabel": "step", "ylabel": "held-out loss", "yscale": "log"}
+    )
+    for recipe, seed in RUNS:
+        curves[label := f"{recipe}, seed {seed}"] = points = curve(recipe, seed, texts, options)
+        options.out.with_suffix(".json").write_text(json.dumps(curves, indent=1))
+        axes.plot(list(points), list(points.values()), label=label)
+    axes.legend()
+    picture.savefig(options.out.with_suffix(".png"), dpi=130)
+    finals = {label: points[options.steps] for label, points in curves.items()}
+    rows = [
+        {
+            "run": label,
+            "held-out loss": round(final, 4),
+            "against the first": f"{final / finals['bf16, seed 0'] - 1:+.2%}",
+        }
+        for label, final in finals.items()
+    ]
+    print_table("convergence", rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Backends from outside the package, and the self-test that checks them."""
+
+import contextlib
+
+import pytest
+import torch
+from torch import nn
+
+import mxtensor as mx
+from mxtensor.training.cli.main import main
+from tests.helpers import matmuls, relative_error, varied
+
+
+@contextlib.contextmanager
+def added(run, refusal=lambda *_: None):
+    mx.backends.register("mine", refusal, run)
+    try:
+        yield
+    finally:
+        mx.backends.unregister("mine")
+
+
+def decoding(a, b, out_dtype):
+    return ((a + 0).double() @ (b + 0).double().t()).to(out_dtype)
+
+
+def test_it_runs_what_it_accepts_in_every_form_and_then_leaves():
+    a, b, bias = mx.to_mx(varied(2, 5, 64)), mx.to_mx(varied(2, 40, 64)), varied(40)
+    plain, squares = varied(2, 64, 5).mT, mx.to_mx(varied(64, 40), block=(32, 32))
+
+    def products():
+        return [torch.bmm(a, b.mT), torch.addmm(bias, a[0], b[0].t()), plain @ b.mT, a[0] @ squares]
+
+    want = products()
+    with added(decoding), mx.trace() as log:
+        got = products()
+        a[0].t() @ a[0]
+    with mx.trace() as later:
+        products()
+    assert all(relative_error(*pair) < 1e-6 for pair in zip(got, want, strict=True))
+    assert [event.backend for event in matmuls(log)] == ["mine"] * 4 + ["emulated"]
+    assert "mine needs blocks" in matmuls(log)[-1].reason
+    assert {event.backend for event in matmuls(later)} == {"emulated"}
+
+
+def test_a_compiled_layer_takes_a_backend_that_comes_later():
+    layer = torch.compile(mx.convert_to_mx(nn.Linear(32, 32)), fullgraph=True, backend="aot_eager")
+    layer(torch.ones(2, 32))
+    with added(decoding), mx.trace() as log:
+        layer(torch.ones(2, 32))
+        assert mx.explain(layer).layers[0].backends["wgrad"] == "mine"
+    assert [event.backend for event in matmuls(log)] == ["mine"]
+
+
+def test_a_broken_backend_is_named():
+    a = mx.to_mx(torch.ones(2, 32))
+    with added(lambda a, b, dtype: a + 0), pytest.raises(RuntimeError, match=r"'mine'.*\(2, 32\)"):
+        a @ a.t()
+    with added(decoding, lambda *_: True), pytest.raises(RuntimeError, match="with a reason"):
+        a @ a.t()
+    with pytest.raises(ValueError, match="name of its own"):
+        mx.backends.register("cublas", print, print)
+    with pytest.raises(ValueError, match="unknown added backend 'emulated'"):
+        mx.backends.unregister("emulated")
+
+
+def test_the_selftest_passes(device, capsys):
+    main(["selftest", "--device", device])
+    assert "FAILED" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("capability", [(9, 0), (10, 0)])
+def test_the_selftest_reaches_the_native_calls(pretend, capability, capsys):
+    double = pretend(capability)
+    main(["selftest", "--device", "cpu"])
+    hopper = {"rowwise", "tensorwise", "1x128", "128x128", "grouped rowwise"}
+    blackwell = {"mxfp8", "mxfp4", "nvfp4", "tensorwise", "grouped mxfp8"}
+    assert set(double.calls) == (hopper if capability == (9, 0) else blackwell)
+    assert "triton" in capsys.readouterr().out
+
+
+def test_the_selftest_fails_a_backend_that_is_two_percent_off(capsys):
+    def only_mxfp4(facts, a, b, dtype):
+        return None if b.format.name == "mxfp4" else "not MXFP4"
+
+    with (
+        added(lambda *args: decoding(*args) * 1.02, only_mxfp4),
+        pytest.raises(SystemExit, match="1"),
+    ):
+        main(["selftest", "--device", "cpu"])
+    failed = [line.split() for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
+    assert [words[:3] for words in failed] == [
+        ["mxfp4", "layer", "mine"],
+        ["packed", "mxfp4", "mine"],
+    ]
