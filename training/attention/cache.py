@@ -82,24 +82,14 @@ class KVCache:
         With `lengths`, each sequence takes only that many of its tokens, from the first.
         """
         self._check_tokens(key, value)
-        batch, heads, tokens, size = key.shape
+        batch, _, tokens, size = key.shape
         counts = [tokens] * batch if lengths is None else self._each("lengths", lengths, tokens)
         dtype = torch.promote_types(key.dtype, value.dtype)
         both = torch.stack(
             [routes.decoded(t.detach(), dtype).transpose(1, 2) for t in (key, value)]
         )
         packed = operators.cast_rows(both.reshape(-1, size), self._scheme)
-
-        copies, moved = self._pages.extend(counts)
-        self._publish(table=moved)
-        if copies:
-            source, target = self._upload(copies).t()
-            for storage in (self._codes, self._scales):
-                storage[:, target] = storage[:, source]
-        row, page, place = self._upload(self._pages.newest(counts, tokens))
-        for storage, new in ((self._codes, packed.codes), (self._scales, packed.scales)):
-            new = new.view(2, batch * tokens, heads, new.shape[1])
-            storage.transpose(2, 3)[:, page, place] = new if lengths is None else new[:, row]
+        self._write(packed, counts, tokens)
 
     def truncate(self, lengths: Sequence[int] | Tensor) -> None:
         """Keep the first `lengths` tokens of each sequence, and free the pages after them."""
@@ -178,6 +168,21 @@ class KVCache:
         self._table = self._upload(self._pages.table, torch.int32)
         self._lengths = self._upload(self._pages.lengths, torch.int32)
 
+    # Writes run in inference mode, since a cache that was made in it would refuse them half way.
+    @torch.inference_mode()
+    def _write(self, packed: Packed, counts: Sequence[int], tokens: int) -> None:
+        copies, moved = self._pages.extend(counts)
+        self._publish(table=moved)
+        if copies:
+            source, target = self._upload(copies).t()
+            for storage in (self._codes, self._scales):
+                storage[:, target] = storage[:, source]
+        row, page, place = self._upload(self._pages.newest(counts, tokens))
+        for storage, new in ((self._codes, packed.codes), (self._scales, packed.scales)):
+            new = new.view(2, len(counts) * tokens, storage.shape[2], storage.shape[4])
+            storage.transpose(2, 3)[:, page, place] = new if min(counts) == tokens else new[:, row]
+
+    @torch.inference_mode()
     def _publish(self, table: bool = True) -> None:
         """In place, so that a captured `attention` sees the change."""
         self._lengths.copy_(self._upload(self._pages.lengths, torch.int32))

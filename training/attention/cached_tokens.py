@@ -111,5 +111,6 @@ def _sdpa(
     ):
         scale = options.get("scale")
         return attention(query, key._cache, None, attn_mask, dropout_p, is_causal, scale=scale)
-    plain = tree_map_only(CachedTokens, Tensor.clone, (query, key, value, attn_mask))
-    return F.scaled_dot_product_attention(*plain, dropout_p, is_causal, **options)
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    plain = tree_map_only(CachedTokens, Tensor.clone, arguments)
+    return F.scaled_dot_product_attention(*plain, **options)

@@ -126,7 +126,7 @@ def _attention(
 
     shape, device = (queries.batch, heads, queries.tokens, keys.tokens), query.device
     if isinstance(attn_mask, CausalBias):
-        attn_mask, is_causal = None, _as_flag(attn_mask, is_causal, shape[2:])
+        is_causal, attn_mask = _as_flag(attn_mask, is_causal, shape[2:]), None
     scores = Scores(
         query_tokens=queries.tokens,
         key_tokens=keys.tokens,

@@ -124,6 +124,19 @@ def test_a_copy_goes_its_own_way(device):
     assert_same(twin.dequantize()[1], mx.to_mx(v).dequantize())
 
 
+@pytest.mark.parametrize("made_in_it", [False, True])
+def test_a_cache_works_in_and_out_of_inference_mode(made_in_it, device):
+    with torch.inference_mode(made_in_it):
+        cache, (k, v) = mx.KVCache(3, 2, 40, 64, device=device), tokens(40, device)
+    with torch.inference_mode(not made_in_it):
+        cache.append(k[:, :, :0], v[:, :, :0])
+        cache.append(k, v)
+        cache.truncate([1, 1, 1])
+        for queries in (1, 40):
+            want = mx.to_mx(v[:, :, :1].clone()).dequantize().expand(-1, -1, queries, -1)
+            assert relative_error(mx.attention(k[:, :, :queries].clone(), cache), want) < 1e-6
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_a_cuda_graph_follows_the_cache_and_nothing_waits_for_the_gpu(page_size):
