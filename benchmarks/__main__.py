@@ -8,7 +8,17 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import blocks, breakdown, casts, chunking, experts, fused, layers, serving
+from benchmarks import (
+    attention,
+    blocks,
+    breakdown,
+    casts,
+    chunking,
+    experts,
+    fused,
+    layers,
+    serving,
+)
 from benchmarks.measure import print_table
 
 SUITES = {
@@ -24,6 +34,7 @@ SUITES = {
     "chunking": chunking.run,
     "experts": experts.run,
     "serving": serving.run,
+    "attention": attention.run,
     # Last, because the profiler slows every later launch.
     "breakdown": breakdown.run,
 }
