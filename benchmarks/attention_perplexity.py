@@ -24,7 +24,7 @@ def predictions(model: Any, windows: list[Tensor], format: str, step: int) -> It
     parameters = inspect.signature(model.forward).parameters
     keyword = "cache" if "cache" in parameters else "past_key_values"
     for window in windows:
-        options = {keyword: mx.TransformersCache(format), "use_cache": True}
+        options = {keyword: mx.hf.MXCache(format), "use_cache": True}
         logits = [model(ids[None], **options).logits[0] for ids in window.split(step)]
         yield torch.cat(logits)[:-1].float().log_softmax(1)
 

@@ -26,15 +26,13 @@ from mxtensor.training.serving.packing import quantize_weights
 from mxtensor.training.state import load_scaling_state, scaling_state
 
 if TYPE_CHECKING:
-    from mxtensor.training.attention.transformers_cache import TransformersCache  # noqa: F401
-    from mxtensor.training.serving.quantizer import MXConfig
+    from mxtensor import hf as hf
     from mxtensor.training.torchao_config import TorchAOConfig
 
 __all__ = [
     "Cast",
     "Float8Tensor",
     "KVCache",
-    "MXConfig",
     "MXTensor",
     "Recipe",
     "Routing",
@@ -63,15 +61,10 @@ __all__ = [
 ]
 
 
-# Imported on first use, so that `import mxtensor` imports neither torchao nor transformers.
-_LAZY = {
-    "MXConfig": "mxtensor.training.serving.quantizer",
-    "TorchAOConfig": "mxtensor.training.torchao_config",
-    "TransformersCache": "mxtensor.training.attention.transformers_cache",
-}
-
-
 def __getattr__(name: str) -> Any:
-    if name in _LAZY:
-        return getattr(importlib.import_module(_LAZY[name]), name)
+    # On first use, so that `import mxtensor` imports neither torchao nor transformers.
+    if name == "hf":
+        return importlib.import_module("mxtensor.hf")
+    if name == "TorchAOConfig":
+        return importlib.import_module("mxtensor.training.torchao_config").TorchAOConfig
     raise AttributeError(f"module 'mxtensor' has no attribute {name!r}")

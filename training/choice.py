@@ -127,6 +127,8 @@ def _default_reason(
         return "it is the output head"
     if any(is_router(model, name) for name in names):
         return ROUTER
+    if any(_is_adapter(model, name) for name in names):
+        return "it is part of a peft adapter"
     sides = [scheme.block[1] for scheme in quantized_operands(recipe).values()]
     block = max([_NARROWEST_FLOAT8, *sides])
     kind = layers.kind_of(module)
@@ -148,6 +150,14 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
         if callable(getter) and isinstance(head := getter(), nn.Module):
             heads.update(head.modules())
     return heads
+
+
+def _is_adapter(model: nn.Module, name: str) -> bool:
+    parts = name.split(".")
+    return any(
+        part in getattr(model.get_submodule(".".join(parts[:depth])), "adapter_layer_names", ())
+        for depth, part in enumerate(parts)
+    )
 
 
 def is_router(model: nn.Module, name: str) -> bool:

@@ -7,7 +7,13 @@ from typing import TypeVar
 from torch import nn
 
 from mxtensor.training import layers, swap
-from mxtensor.training.choice import FilterFn, checked_globs, choose_layers, first_match, warn_about_unmatched
+from mxtensor.training.choice import (
+    FilterFn,
+    checked_globs,
+    choose_layers,
+    first_match,
+    warn_about_unmatched,
+)
 from mxtensor.training.fuser import decoder
 from mxtensor.training.parallel import fsdp_layers
 from mxtensor.training.recipes import Recipe, as_recipe

@@ -17,7 +17,7 @@ _PAGE_SIZE = 64
 _GROWTH = 256
 
 
-class TransformersCache(Cache):
+class MXCache(Cache):
     """A cache for `generate` that grows as needed, in "mxfp8" or "mxfp4"."""
 
     def __init__(self, format: str | torch.dtype = "mxfp8") -> None:

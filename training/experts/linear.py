@@ -55,8 +55,9 @@ def grouped_linear(
 
 
 def with_bias(y: Tensor, bias: Tensor, groups: Groups) -> Tensor:
-    # Only on CUDA does an embedding's backward sum in fp32 by itself.
-    dtype = y.dtype if y.is_cuda else torch.promote_types(y.dtype, torch.float32)
+    # An embedding's backward sums in its table's dtype.
+    learns = torch.is_grad_enabled() and bias.requires_grad
+    dtype = torch.promote_types(y.dtype, torch.float32) if learns else y.dtype
     table = F.pad(bias.to(y.dtype).to(dtype), (0, 0, 0, 1))
     return (y + F.embedding(owners_of(groups.bounds, y.shape[0]), table)).to(y.dtype)
 

@@ -15,15 +15,10 @@ from mxtensor.classes import MXTensor
 from mxtensor.training import layers
 from mxtensor.training.convert import LEFT_BECAUSE, Model, check_model
 from mxtensor.training.serving import folder as files
-from mxtensor.training.serving import layout, manifest, packing, pretrained
-from mxtensor.training.serving.layout import GLOBAL_SCALE, PLAIN
-from mxtensor.training.serving.manifest import Manifest
+from mxtensor.training.serving import manifest, packing, pretrained, reading
 from mxtensor.training.serving.state import Packing
 from mxtensor.training.serving.stored import Slot, slots_of, stored_form
 from mxtensor.training.state import unwrapped
-
-# Static scales of activations and the KV cache, which stay in high precision here.
-_UNUSED = ("input_global_scale", "input_scale", "k_scale", "v_scale")
 
 
 def save(
@@ -37,6 +32,8 @@ def save(
     if type(max_shard_bytes) is not int or max_shard_bytes < 1:
         raise ValueError(f"max_shard_bytes must be a positive int, got {max_shard_bytes!r}")
     inner: Any = _without_compile(model)
+    if getattr(inner, "_hf_peft_config_loaded", False):
+        raise ValueError("the model has adapters; save them with save_pretrained, or merge them")
     path, (tensors, metadata, quantization) = Path(folder), stored_form(inner)
     if pretrained.is_pretrained(inner):
         config = json.loads(inner.config.to_json_string())
@@ -49,7 +46,18 @@ def save(
     }
     if pretrained.is_pretrained(inner) and inner.can_generate():
         documents["generation_config.json"] = json.loads(inner.generation_config.to_json_string())
-    files.write(path, tensors, metadata, documents, max_shard_bytes)
+    files.write(path, tensors, metadata, documents, max_shard_bytes, _interim(path, quantization))
+
+
+def _interim(path: Path, quantization: Any) -> dict[str, Any] | None:
+    """While the tensors change, neither config is right: this one, other readers refuse."""
+    try:
+        earlier = files.read_json(path / files.CONFIG)
+    except ValueError:
+        return None
+    if not earlier or earlier.get("quantization_config") == quantization:
+        return None
+    return earlier | {"quantization_config": manifest.ONLY_FOR_US}
 
 
 def load(
@@ -62,20 +70,16 @@ def load(
     the whole checkpoint fits.
     """
     check_model(model)
-    inner, path, device = (
-        _without_compile(model),
-        Path(folder),
-        torch.empty(0, device=device).device,
-    )
+    inner, path = _without_compile(model), Path(folder)
+    # A device that does not exist fails here, before any change.
+    device = torch.empty(0, device=device).device
     tensors, metadata = files.read(path)
-    if manifest.KEY in metadata:
-        own = Manifest.from_dict(_parsed(metadata[manifest.KEY]), repr(str(path)))
-    else:
+    own = reading.manifest_of(metadata, repr(str(path)))
+    if manifest.KEY not in metadata:
         config = files.read_json(path / files.CONFIG).get("quantization_config")
         manifest.check_foreign(config, repr(str(path / files.CONFIG)))
-        own = Manifest({}, original_names=True)
     slots = slots_of(inner)
-    values = _values(slots, _parts_by_key(inner, slots, tensors, own.original_names), path)
+    values = _values(slots, reading.parts_by_key(inner, slots, tensors, own.original_names), path)
 
     unsaved = [
         n for n, buffer in inner.named_buffers() if buffer.is_meta and unwrapped(n) not in slots
@@ -91,11 +95,17 @@ def load(
 def adopt_packed_layers(model: nn.Module, packings: Mapping[str, Packing]) -> None:
     """Make the layers whose weights are packed, and no others, packed layers."""
     for name, module in model.named_modules():
-        weights = [w for w in layers.weights_of(module).values() if isinstance(w, MXTensor)]
+        weights = [
+            w.requires_grad_(False)
+            for w in layers.weights_of(module).values()
+            if isinstance(w, MXTensor)
+        ]
         if weights:
-            known = packings.get(unwrapped(name), Packing(format=weights[0].format))
+            known = packing_named(model, name, packings) or Packing(format=weights[0].format)
             if known.format != weights[0].format:
                 known = replace(known, format=weights[0].format, scale_mode=None)
+            for weight in weights:
+                weight.requires_grad_(False)
             packing.adopt(module, known)
         elif layers.kind_of(module):
             if layers.is_packed(module):
@@ -104,43 +114,15 @@ def adopt_packed_layers(model: nn.Module, packings: Mapping[str, Packing]) -> No
     packing.finish(model)
 
 
+def packing_named(model: nn.Module, name: str, packings: Mapping[str, Packing]) -> Packing | None:
+    """A transformers model with a head reads a checkpoint without one, and the reverse."""
+    name, prefix = unwrapped(name), f"{getattr(model, 'base_model_prefix', '')}."
+    names = name, prefix + name, name.removeprefix(prefix)
+    return next((packings[known] for known in names if known in packings), None)
+
+
 def _without_compile(model: nn.Module) -> nn.Module:
     return getattr(model, "_orig_mod", model)
-
-
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None
-
-
-def _parts_by_key(
-    model: nn.Module, slots: Mapping[str, Slot], tensors: dict[str, Tensor], renames: bool
-) -> dict[str, dict[str, Tensor]]:
-    """For each of the model's keys, the stored tensors by suffix."""
-    by_suffix: dict[str, dict[str, Tensor]] = {}
-    packed = {
-        key.removesuffix(suffix)
-        for key in tensors.keys() - slots.keys()
-        for suffix in layout.SCALE_SUFFIXES
-        if key.endswith(suffix) and not key.endswith((GLOBAL_SCALE, *_UNUSED))
-    }
-    for key, tensor in tensors.items():
-        if key in slots or key.rpartition(".")[2] not in _UNUSED:
-            suffix = next(
-                (s for s in layout.SUFFIXES if key.endswith(s) and key.removesuffix(s) in packed),
-                PLAIN,
-            )
-            part = tensor.reshape(-1, 1) if suffix == GLOBAL_SCALE else tensor
-            by_suffix.setdefault(suffix, {})[key.removesuffix(suffix)] = part
-    parts: dict[str, dict[str, Tensor]] = {}
-    for suffix, stored in by_suffix.items():
-        if renames and pretrained.is_pretrained(model):
-            stored = pretrained.from_original_names(model, stored)
-        for key, tensor in stored.items():
-            parts.setdefault(key, {})[suffix] = tensor
-    return parts
 
 
 def _values(
@@ -151,49 +133,22 @@ def _values(
     missing = [key for key, slot in slots.items() if id(slot.value) not in given]
     extra = [key + suffix for key in parts if key not in slots for suffix in parts[key]]
     if missing or extra:
-        problems = [f"lacks {_some(missing)}"] * bool(missing)
-        problems += [f"has {_some(extra)}, unknown to the model"] * bool(extra)
+        problems = [f"lacks {_some(missing)}"] if missing else []
+        problems += [f"has {_some(extra)}, unknown to the model"] if extra else []
         raise ValueError(f"the checkpoint in {str(path)!r} {' and '.join(problems)}")
     values: dict[int, Tensor] = {}
     for key, own in parts.items():
-        value, earlier = checked_value(key, slots[key], own), values.get(id(slots[key].value))
+        value, earlier = (
+            reading.checked_value(key, slots[key], own),
+            values.get(id(slots[key].value)),
+        )
         if earlier is not None and not torch.equal(earlier, value):
             raise ValueError(f"the model ties {key!r} to a tensor that differs in the checkpoint")
         values[id(slots[key].value)] = value
     for key, slot in slots.items():
-        if isinstance(values[id(slot.value)], MXTensor) and (reason := _obstacle(slot)):
+        if isinstance(values[id(slot.value)], MXTensor) and (reason := reading.obstacle(slot)):
             raise ValueError(f"{key!r} is packed in the checkpoint, but {reason}")
     return values
-
-
-def checked_value(key: str, slot: Slot, parts: Mapping[str, Tensor]) -> Tensor:
-    like = slot.value
-    if parts.keys() != {PLAIN}:
-        if slot.axis is None:
-            raise ValueError(f"{key!r} is packed in the checkpoint, but {_obstacle(slot)}")
-        return layout.join(key, parts, like, slot.axis)
-    value = parts[PLAIN]
-    if value.shape != like.shape:
-        raise ValueError(
-            f"tensor {key!r} has the shape {tuple(value.shape)}, but the model "
-            f"needs {tuple(like.shape)}"
-        )
-    is_code = value.dtype != like.dtype and value.itemsize == 1
-    if is_code or value.is_floating_point() != like.is_floating_point():
-        raise ValueError(
-            f"tensor {key!r} is {value.dtype} with no scales, but the model needs {like.dtype}"
-        )
-    return value
-
-
-def _obstacle(slot: Slot) -> str | None:
-    if slot.axis is None:
-        return "it is not the weight of a layer that can be packed"
-    return (
-        "its layer has a forward of its own"
-        if layers.has_own_forward(slot.module)
-        else packing.obstacle(slot.module)
-    )
 
 
 def _install(slots: dict[str, Slot], values: dict[int, Tensor], device: torch.device) -> None:

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import shutil
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor
 CONFIG = "config.json"
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}(-[0-9a-f]{8})?\.safetensors")
-_STAGING = ".mxtensor-unfinished"
+_STAGING, _INTERIM = ".mxtensor-unfinished", "interim.json"
 
 
 def write(
@@ -23,6 +24,7 @@ def write(
     metadata: dict[str, str],
     documents: Mapping[str, Any],
     max_shard_bytes: int,
+    interim_config: Any,
 ) -> None:
     """Everything is written aside first. One rename then switches readers to the new tensors."""
     shards, token = _shards(tensors, max_shard_bytes), secrets.token_hex(4)
@@ -38,11 +40,12 @@ def write(
             _INDEX: {"metadata": {"total_size": size}, "weight_map": weight_map},
             **documents,
         }
+    interim = {} if interim_config is None else {_INTERIM: interim_config}
     staging = folder / _STAGING
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        for name, document in documents.items():
+        for name, document in {**documents, **interim}.items():
             (staging / name).write_text(json.dumps(document, indent=2) + "\n", encoding="utf-8")
         for name, shard in files.items():
             _write_shard(shard, staging / name, metadata)
@@ -51,8 +54,8 @@ def write(
         for path in staging.iterdir():
             with path.open("r+b") as file:
                 os.fsync(file)
-        for name in [*files, *documents]:
-            os.replace(staging / name, folder / name)
+        for name in [*interim, *files, *documents]:
+            os.replace(staging / name, folder / (CONFIG if name == _INTERIM else name))
             if name == _INDEX:
                 (folder / _SINGLE).unlink(missing_ok=True)
     finally:
@@ -87,13 +90,16 @@ def _write_shard(tensors: dict[str, Tensor], path: Path, metadata: dict[str, str
 
 
 def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+    return read_files({folder / name: keys for name, keys in _files(folder).items()})
+
+
+def read_files(keys_by_file: Mapping[Path, list[str]]) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors, mapped from their files rather than read, and the files' metadata."""
     from safetensors import SafetensorError, safe_open
 
     tensors: dict[str, Tensor] = {}
     metadata: dict[str, str] = {}
-    for name, keys in _files(folder).items():
-        path = folder / name
+    for path, keys in keys_by_file.items():
         if not path.is_file():
             raise FileNotFoundError(f"shard {str(path)!r} is missing")
         try:
@@ -108,6 +114,9 @@ def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
 def _files(folder: Path) -> dict[str, list[str]]:
     """Each file, and the tensors that the index says it has."""
     if (folder / _SINGLE).exists():
+        if (folder / _INDEX).exists():
+            message = f"{str(folder)!r} has {_SINGLE} and shards too; the shards are not read"
+            warnings.warn(message, stacklevel=4)
         return {_SINGLE: []}
     if not (folder / _INDEX).exists():
         raise FileNotFoundError(f"{str(folder)!r} is not a folder with {_SINGLE} or {_INDEX}")

@@ -66,7 +66,12 @@ def join(name: str, parts: Mapping[str, Tensor], like: Tensor, axis: int) -> Ten
     )
     tensor_scale = None
     if GLOBAL_SCALE in parts:
-        tensor_scale = _only_value(name, parts[GLOBAL_SCALE]).reciprocal().view(1, 1)
+        given = parts[GLOBAL_SCALE]
+        tensor_scale = _only_value(name, given).reciprocal().view(1, 1)
+        if tensor_scale <= 0 or tensor_scale.isinf() or (given.ndim == 3 and len(given) != rows[0]):
+            raise ValueError(
+                f"tensor {name + GLOBAL_SCALE!r} is not positive and finite, or lacks an expert's"
+            )
     scheme = checked_scheme(format, None, None, "nearest")
     packed = Packed.assemble(codes, scales, tensor_scale, scheme, length)
     return wrap(packed, like.shape, order, like.dtype)

@@ -47,6 +47,15 @@ class Manifest(NamedTuple):
             raise ValueError(f"{source} has a broken manifest: {error!r}") from error
 
 
+ONLY_FOR_US = {
+    "quant_method": COMPRESSED_TENSORS,
+    "format": KEY,
+    "config_groups": {"group_0": {"targets": ["Linear"], "format": KEY}},
+    KEY: {"version": VERSION, "original_names": True, "layers": []},
+}
+"""Our readers go by the manifest in the tensors' own files."""
+
+
 def quantization_config(
     manifest: Manifest, packed: Mapping[str, Packing], ignored: Collection[str], is_standard: bool
 ) -> dict[str, Any]:

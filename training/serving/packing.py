@@ -51,8 +51,8 @@ def quantize_weights(
     """Replace weights by frozen, packed `MXTensor`s, in place, and return the model.
 
     Layers are chosen as by `convert_to_mx`. `activations="mxfp8"` quantizes their inputs too.
-    `scale_mode` is "search", the default, which gives each block the scale with the lowest error,
-    or one of the format's own. A weight that is already packed in `format` is kept as it is.
+    `scale_mode` is one of the format's own, or "search", the default for 4-bit formats, which gives
+    each block the scale with the lowest error. A weight already packed in `format` is kept.
     """
     packing = Packing(format=format, scale_mode=scale_mode, activations=activations)  # type: ignore[arg-type]
     pack_layers(model, packing, filter_fn, skip)
@@ -93,10 +93,9 @@ def choose_batches(
         if reason := reasons[choice.module]:
             vars(choice.module)[LEFT_BECAUSE] = reason
             continue
-        parent, _, name = choice.names[0].rpartition(".")
         keys = [
             *map(id, layers.weights_of(choice.module).values()),
-            (parent, _JOINED.get(name, name)),
+            joined_as(choice.names[0]),
         ]
         batch = next((batches[key] for key in keys if key in batches), [])
         batch.append(choice.module)
@@ -104,6 +103,12 @@ def choose_batches(
     if not batches:
         warnings.warn("quantize_weights packed no layer; explain(model) says why", stacklevel=4)
     return list({id(batch): batch for batch in batches.values()}.values())
+
+
+def joined_as(name: str) -> str:
+    """The same for the layers that a serving engine joins."""
+    parent, dot, leaf = name.rpartition(".")
+    return parent + dot + _JOINED.get(leaf, leaf)
 
 
 def _reasons_to_leave(model: nn.Module, choices: list[Choice]) -> Mapping[nn.Module, str | None]:

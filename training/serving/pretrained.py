@@ -29,19 +29,26 @@ def from_original_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, 
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
 
-    transforms, known = get_model_conversion_mapping(model), model.state_dict().keys()
+    transforms, known = get_model_conversion_mapping(model), model.state_dict()
     renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
     converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
     by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
     renamed: dict[str, Tensor] = {}
     pending: dict[str, Any] = {}
     for key in sorted(tensors, key=loading.dot_natural_key):
-        target, pattern = loading.rename_source_key(key, renamings, converters)
+        target, pattern = loading.rename_source_key(
+            key, renamings, converters, model.base_model_prefix, known
+        )
         if pattern is None or target not in known:
             renamed[target if target in known else key] = tensors[key]
             continue
         if target not in pending:
             pending[target] = copy.deepcopy(by_pattern[pattern])
+        place = len(pending[target].collected_tensors.get(pattern, ()))
+        if "*." in pattern and [part for part in key.split(".") if part.isdecimal()][-1:] != [
+            str(place)
+        ]:
+            raise ValueError(f"the checkpoint has {key!r}, but not number {place} before it")
         pending[target].add_tensor(target, key, pattern, tensors[key])
     for target, converter in pending.items():
         try:

@@ -2,22 +2,31 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
 
-from mxtensor.classes import MXTensor
 from mxtensor.training import layers
 from mxtensor.training.choice import checked_globs
-from mxtensor.training.convert import convert_from_mx
-from mxtensor.training.serving import checkpoint, layout, manifest, packing, pretrained
+from mxtensor.training.convert import LEFT_BECAUSE, convert_from_mx
+from mxtensor.training.serving import (
+    checkpoint,
+    folder,
+    layout,
+    manifest,
+    packing,
+    pretrained,
+    reading,
+)
 from mxtensor.training.serving.manifest import Manifest
 from mxtensor.training.serving.state import Packing
-from mxtensor.training.serving.stored import Slot, stored_form
+from mxtensor.training.serving.stored import Slot, slots_of, stored_form
 
 
 @auto.register_quantization_config(pretrained.QUANT_METHOD)
@@ -45,7 +54,7 @@ class MXConfig(QuantizationConfigMixin):
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         if manifest.KEY in config_dict:
             own = Manifest.from_dict(config_dict[manifest.KEY], "quantization_config")
-            config = cls(**vars(next(iter(own.layers.values()))))
+            config = cls(**vars(next(iter(own.layers.values()), Packing(format="mxfp8"))))
             config._stored = config_dict
         else:
             config = cls(**{k: v for k, v in config_dict.items() if k != "quant_method"})
@@ -72,7 +81,8 @@ class MXQuantizer(HfQuantizer):
         super().__init__(quantization_config, **kwargs)
         self.packings: dict[str, Packing] = {}
         self.batches: dict[nn.Module, list[nn.Module]] = {}
-        self.original_names = True
+        self.values: dict[str, Tensor] = {}
+        self.arrived: set[nn.Module] = set()
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -87,12 +97,7 @@ class MXQuantizer(HfQuantizer):
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         config: Any = self.quantization_config
         if config._stored is not None:
-            own = Manifest.from_dict(config._stored[manifest.KEY], "quantization_config")
-            # A model with a head reads a checkpoint without one, and the reverse.
-            prefix, self.original_names = f"{model.base_model_prefix}.", own.original_names
-            known = {name.removeprefix(prefix): value for name, value in own.layers.items()}
-            names = {name: name.removeprefix(prefix) for name, _ in model.named_modules()}
-            self.packings = {name: known[short] for name, short in names.items() if short in known}
+            self._read(model, [Path(name) for name in kwargs.get("checkpoint_files") or ()])
             return model
         # The config only asks for packing, even if it was found beside the weights.
         self.pre_quantized = False
@@ -103,6 +108,29 @@ class MXQuantizer(HfQuantizer):
         self.batches = {module: batch for batch in batches for module in batch}
         self.packings = {name: wanted for name, m in model.named_modules() if m in self.batches}
         return model
+
+    def _read(self, model: Any, paths: list[Path]) -> None:
+        """As `load` does, except that a new head may be missing."""
+        if not paths:
+            raise ValueError("a packed model loads from safetensors files, not from a state_dict")
+        (tensors, metadata), slots = (
+            folder.read_files({path: [] for path in paths}),
+            slots_of(model),
+        )
+        own = reading.manifest_of(metadata, repr(str(paths[0])))
+        parts = reading.parts_by_key(model, slots, tensors, own.original_names)
+        for key, slot in slots.items():
+            path = key.rpartition(".")[0]
+            if slot.axis is not None and (
+                found := checkpoint.packing_named(model, path, own.layers)
+            ):
+                self.packings[path] = found
+            if key in parts:
+                self.values[key] = reading.checked_value(key, slot, parts[key])
+            elif path in self.packings:
+                raise ValueError(f"the checkpoint in {str(paths[0].parent)!r} lacks {key!r}")
+        if not self.values:
+            raise ValueError(f"{str(paths[0].parent)!r} has none of this model's tensors")
 
     def param_needs_quantization(self, model: Any, param_name: str, **kwargs: Any) -> bool:
         path, _, name = param_name.rpartition(".")
@@ -120,33 +148,24 @@ class MXQuantizer(HfQuantizer):
     def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
         if not self.pre_quantized:
             return weight_conversions
-        leaves = {
-            ".".join([*path.split(".")[-1:], name])
-            for path in self.packings
-            for name in layers.axes_of(model.get_submodule(path))
-        }
-        theirs = weight_conversions if self.original_names else []
-        return [
-            *(self._with_parts(t) if isinstance(t, WeightConverter) else t for t in theirs),
-            *(WeightConverter(_all_parts([leaf]), leaf, [_Join([leaf], [])]) for leaf in leaves),
-        ]
-
-    def _with_parts(self, converter: Any) -> Any:
-        sources, targets = converter._original_source_patterns, converter._original_target_patterns
-        if not all(re.search(r"\w$", source) for source in sources):
-            return converter
-        join = _Join(sources, converter.operations)
-        return converter.copy(_all_parts(sources), targets, operations=[join])
+        # One conversion takes every stored tensor and gives every value, for transformers to place.
+        first = next(iter(self.values))
+        return [WeightConverter("^.+$", first, [_AlreadyRead(self.values, model)], force_cpu=True)]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.pre_quantized:
             checkpoint.adopt_packed_layers(model, self.packings)
         else:
-            # Those that were not in the checkpoint, or were waiting for one that is not.
+            # Layers that the checkpoint lacks are new, and stay trainable.
             for name, wanted in self.packings.items():
-                packing.pack_batch(self.batches[model.get_submodule(name)], wanted)
+                module = model.get_submodule(name)
+                batch = [m for m in self.batches[module] if m in self.arrived]
+                if module not in batch:
+                    vars(module)[LEFT_BECAUSE] = "the checkpoint does not hold it"
+                elif not layers.is_packed(module):
+                    packing.pack_batch(batch, wanted)
             packing.finish(model)
-        self.batches, model._weight_conversions = {}, None
+        self.batches, self.values, self.arrived, model._weight_conversions = {}, {}, set(), None
         return model
 
     def get_state_dict_and_metadata(self, model: Any) -> Any:
@@ -162,10 +181,6 @@ class MXQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: Any = None) -> Any:
         return convert_from_mx(model).to(dtype)
-
-
-def _all_parts(sources: list[str]) -> list[str]:
-    return [f"{source}{suffix}$" for source in sources for suffix in layout.SUFFIXES]
 
 
 def _slot(model: nn.Module, key: str) -> Slot:
@@ -185,8 +200,9 @@ class _PackOnArrival(ConversionOps):
         slots = {key: _slot(model, key) for key in arrived}
         for key, slot in slots.items():
             if slot.module in self.quantizer.batches and slot.axis is not None:
-                value = checkpoint.checked_value(key, slot, {layout.PLAIN: arrived[key]})
+                value = reading.checked_value(key, slot, {layout.PLAIN: arrived[key]})
                 setattr(slot.module, slot.name, nn.Parameter(value))
+                self.quantizer.arrived.add(slot.module)
                 batch = self.quantizer.batches[slot.module]
                 weights = [(m, name) for m in batch for name in layers.axes_of(m)]
                 if not any(getattr(*weight).is_meta for weight in weights):
@@ -199,35 +215,19 @@ class _PackOnArrival(ConversionOps):
         }
 
 
-class _Join(ConversionOps):
-    """Runs the model's own conversions on each kind of part, and joins the results."""
+class _AlreadyRead(ConversionOps):
+    def __init__(self, values: dict[str, Tensor], model: Any) -> None:
+        # With this attribute, transformers does not convert the stored tensors' dtypes.
+        self.hf_quantizer, self.values = True, values
+        self.in_fp32 = list(model._get_dtype_plan(model.dtype))
 
-    supports_many_to_many = True
+    def __deepcopy__(self, memo: Any) -> "_AlreadyRead":
+        return self
 
-    def __init__(self, sources: list[str], operations: list[Any]) -> None:
-        # With this attribute, transformers leaves the parts in their stored dtypes.
-        self.hf_quantizer, self.sources, self.operations = True, sources, operations
+    def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> Any:
+        def dtype_of(key: str) -> torch.dtype:
+            is_kept = any(re.search(name.replace("*", ".*"), key) for name in self.in_fp32)
+            like = _slot(model, key).value
+            return torch.float32 if is_kept and like.is_floating_point() else like.dtype
 
-    def convert(
-        self, input_dict: Any, source_patterns: Any, target_patterns: Any, **kwargs: Any
-    ) -> Any:
-        name = kwargs["full_layer_name"]
-        parts: dict[str, dict[str, Tensor]] = {}
-        for suffix in layout.SUFFIXES:
-            patterns = {source: f"{source}{suffix}$" for source in self.sources}
-            found = {s: input_dict[p] for s, p in patterns.items() if p in input_dict}
-            if suffix == layout.GLOBAL_SCALE:
-                found = {s: [t.reshape(-1, 1) for t in tensors] for s, tensors in found.items()}
-            for operation in self.operations if found else ():
-                found = operation.convert(
-                    found, source_patterns=self.sources, target_patterns=target_patterns, **kwargs
-                )
-            for pattern, value in found.items():
-                key = name.replace(target_patterns[0], pattern) if len(found) > 1 else name
-                parts.setdefault(key, {})[suffix] = value[0] if isinstance(value, list) else value
-        joined = {}
-        for key, own in parts.items():
-            slot = _slot(kwargs["model"], key)
-            value = checkpoint.checked_value(key, slot, own).to(slot.value.dtype)
-            joined[key] = nn.Parameter(value, False) if isinstance(value, MXTensor) else value
-        return joined
+        return {key: value.to(dtype_of(key)) for key, value in self.values.items()}

@@ -1,5 +1,6 @@
 """What a packed module carries, and how it multiplies."""
 
+import warnings
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -35,7 +36,9 @@ class Packing:
 
     def __post_init__(self) -> None:
         format = find_format(self.format, MX_FORMATS)
-        mode = SEARCH if self.scale_mode is None else self.scale_mode
+        # Only in four bits does the search lower a pretrained model's perplexity.
+        default = SEARCH if format.element.bits == 4 else format.scale_modes[0]
+        mode = default if self.scale_mode is None else self.scale_mode
         check_choice(f"{format.name} scale mode", mode, (SEARCH, *format.scale_modes))
         check_choice("activations", self.activations, (None, "mxfp8"))
         vars(self).update(format=format.name, scale_mode=mode)
@@ -78,6 +81,7 @@ class PackedState(LayerState):
         self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int = 0
     ) -> Tensor:
         if not isinstance(weight, MXTensor) or weight.axis != 1:
+            _warn_about_plain_weight()
             return super().linear(x, weight, bias, module, projection)
         check_features(x, weight)
         matrix = x if x.ndim == 2 else x.flatten(0, -2) if x.ndim > 1 else x[None]
@@ -85,6 +89,7 @@ class PackedState(LayerState):
 
     def grouped(self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups) -> Tensor:
         if not isinstance(weight, MXTensor) or weight.axis != 2:
+            _warn_about_plain_weight()
             return grouped_linear(self, x, weight, bias, groups)
         y = self._multiply(x, weight, None, groups)
         return y if bias is None else with_bias(y, bias, groups)
@@ -98,8 +103,8 @@ class PackedState(LayerState):
         check_input(x, "a packed layer")
         if torch.is_grad_enabled() and weight.requires_grad:
             raise RuntimeError(
-                "a packed weight is frozen; set its requires_grad to False and train adapters, or "
-                "unpack the model with convert_from_mx"
+                "a packed weight is frozen; set its requires_grad to False and train adapters, "
+                "leave the layer out with skip=, or unpack the model with convert_from_mx"
             )
         dtype = output_dtype(x.dtype, x.device, weight)
         if not torch.compiler.is_compiling():
@@ -107,3 +112,12 @@ class PackedState(LayerState):
         options = self.packing.activations is not None, selection.request.backend
         bias = None if bias is None else bias.to(dtype)
         return multiply(x.to(dtype), weight, bias, *(groups or (None, None, None)), *options)
+
+
+def _warn_about_plain_weight() -> None:
+    if not torch.compiler.is_compiling():
+        warnings.warn(
+            "a packed layer was given a decoded weight, as by peft's target_parameters; it runs in "
+            "high precision, and backward holds that copy",
+            stacklevel=1,
+        )

@@ -1,6 +1,7 @@
 """A model as the tensors and the config of a checkpoint."""
 
 import json
+import warnings
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from torch.distributed.tensor import DTensor
 from mxtensor.classes import MXTensor
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import layers
-from mxtensor.training.serving import layout, manifest, pretrained
+from mxtensor.training.serving import layout, manifest, packing, pretrained
 from mxtensor.training.serving.layout import PLAIN, SCALE
 from mxtensor.training.serving.state import PackedState, Packing
 from mxtensor.training.state import state_of, unwrapped
@@ -111,7 +112,10 @@ def _config(
 
     packed: dict[str, Packing] = {}
     ignored: set[str] = set()
-    is_standard = all(key.endswith(".weight") or key == "weight" for key in by_suffix[SCALE])
+    is_standard = all(
+        key.rpartition(".")[2] == "weight" and part.ndim == 2
+        for key, part in by_suffix[SCALE].items()
+    )
     for key, (module, name, value, axis) in slots.items():
         if isinstance(value, MXTensor):
             packed |= dict.fromkeys(layer_names(key), own.layers[_path(key)])
@@ -119,7 +123,30 @@ def _config(
             is_standard &= axis == value.ndim - 1 and value.shape[-1] % block == 0
         elif axis is not None or (name == "weight" and value.ndim == 2):
             ignored.update([] if isinstance(module, nn.Embedding) else layer_names(key))
+    if is_standard:
+        _warn_about_nvfp4({key: slot.value for key, slot in slots.items()})
     return manifest.quantization_config(own, packed, ignored, is_standard)
+
+
+def _warn_about_nvfp4(values: dict[str, Tensor]) -> None:
+    """Of the two cases that other readers are known to get wrong without a word."""
+    scales: dict[str, set[float]] = {}
+    weights = {k: v for k, v in values.items() if getattr(v, "tensor_scale", None) is not None}
+    for key, weight in weights.items():
+        if weight.ndim == 2 and key.endswith(".weight"):
+            scales.setdefault(packing.joined_as(_path(key)), set()).add(float(weight.tensor_scale))  # type: ignore[attr-defined]
+    if differing := [name for name, found in scales.items() if len(found) > 1]:
+        warnings.warn(
+            f"serving engines join {differing[0]!r} with its siblings under one global scale, "
+            "but theirs differ; to export NVFP4, convert_from_mx and quantize_weights again",
+            stacklevel=5,
+        )
+    if any(weight.ndim == 3 for weight in weights.values()):
+        warnings.warn(
+            "transformers' own reader ignores the global scales of NVFP4 experts; import "
+            "mxtensor.hf before from_pretrained reads this checkpoint",
+            stacklevel=5,
+        )
 
 
 def _path(key: str) -> str:

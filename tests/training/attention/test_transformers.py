@@ -90,7 +90,7 @@ def prompts(device="cpu", padded=True):
 def test_generate_reads_the_packed_cache(name, format, padded, beams, device):
     model, ids = make_model(name, device), prompts(device, padded)
     with mx.trace() as log:
-        got = generate(model, mx.TransformersCache(format), ids, num_beams=beams)
+        got = generate(model, mx.hf.MXCache(format), ids, num_beams=beams)
     assert_generates_alike(got, generate(model, RoundingCache(format), ids, num_beams=beams))
     steps = log.events[-5 * 2 * 2 :]
     assert [event.op for event in steps] == ["cast", "attention"] * 10
@@ -100,13 +100,13 @@ def test_generate_reads_the_packed_cache(name, format, padded, beams, device):
 def test_speculative_decoding_takes_tokens_back(device):
     model, ids = make_model(device=device), torch.arange(3, 64, device=device).repeat(1, 2)
     with torch.inference_mode():
-        got = generate(model, mx.TransformersCache(), ids, prompt_lookup_num_tokens=3)
+        got = generate(model, mx.hf.MXCache(), ids, prompt_lookup_num_tokens=3)
     assert_generates_alike(got, generate(model, RoundingCache(), ids))
 
 
 def test_a_prefix_is_copied_repeated_and_continued(device):
     model, ids, results = make_model(device=device), prompts(device, padded=False)[:1], []
-    for cache in (mx.TransformersCache(), RoundingCache()):
+    for cache in (mx.hf.MXCache(), RoundingCache()):
         prefix, _ = generate(model, cache, ids)
         cache = copy.deepcopy(cache)
         cache.batch_repeat_interleave(3)
@@ -120,7 +120,7 @@ def test_a_prefix_is_copied_repeated_and_continued(device):
 def test_eager_attention_is_right_but_warns_that_it_decodes():
     model, ids = make_model(attn_implementation="eager"), prompts()
     with pytest.warns(UserWarning, match="decodes a whole layer"):
-        got = generate(model, mx.TransformersCache(), ids)
+        got = generate(model, mx.hf.MXCache(), ids)
     assert_generates_alike(got, generate(model, RoundingCache(), ids))
 
 
@@ -128,7 +128,7 @@ def test_eager_attention_is_right_but_warns_that_it_decodes():
 def test_repeating_the_heads_copies_nothing(mode):
     q, (k, v) = torch.randn(2, 6, 1, 32), torch.randn(2, 2, 2, 5, 32)
     with mode(), mx.trace() as log:
-        cached = mx.TransformersCache().update(k, v, 0)
+        cached = mx.hf.MXCache().update(k, v, 0)
         got = F.scaled_dot_product_attention(q, *(repeat_kv(t, 3) for t in cached))
     assert [event.op for event in log.events] == ["cast", "attention"]
     plain = (repeat_kv(mx.to_mx(t).dequantize(), 3) for t in (k, v))
@@ -137,7 +137,7 @@ def test_repeating_the_heads_copies_nothing(mode):
 
 @pytest.mark.filterwarnings("ignore:.*decodes a whole layer")
 def test_cached_tokens_read_as_their_values_or_raise():
-    cache, k = mx.TransformersCache(), torch.randn(2, 2, 2, 32)
+    cache, k = mx.hf.MXCache(), torch.randn(2, 2, 2, 32)
     keys, values = cache.update(k, 2 * k, 0)
     plain = mx.to_mx(k).dequantize()
     for read in [

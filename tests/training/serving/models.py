@@ -11,7 +11,7 @@ from tests.training.experts.models import small_moe
 
 TOKENS = torch.arange(2, 20).view(2, 9)
 _TOKEN_IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
-_DENSE = {
+_OTHERS = {
     "llama": {
         "hidden_size": 64,
         "intermediate_size": 96,
@@ -19,14 +19,20 @@ _DENSE = {
         "num_attention_heads": 2,
         "tie_word_embeddings": True,
     },
+    "granitemoe": {
+        "hidden_size": 64,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 2,
+    },
     "gpt2": {"n_embd": 48, "n_layer": 1, "n_head": 2, "n_positions": 32},
 }
 
 
 def small(family, dtype=torch.float32):
-    if family not in _DENSE:
+    if family not in _OTHERS:
         return small_moe(family, dtype=dtype).eval()
-    config = transformers.AutoConfig.for_model(family, **_TOKEN_IDS, **_DENSE[family])
+    config = transformers.AutoConfig.for_model(family, **_TOKEN_IDS, **_OTHERS[family])
     return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
 
 

@@ -142,6 +142,8 @@ DAMAGE = {
     r"unknown quantization scheme.*weight_scale' as torch\.float16": changed(
         lambda t: {f"{UP}_scale": t[f"{UP}_scale"].half()}
     ),
+    r"lacks 'model\.norm\.weight'$": changed(lambda _: {"model.norm.weight": None}),
+    "has 'extra', unknown to the model": changed(lambda _: {"extra": torch.ones(1)}),
     r"ties .* differs": changed(lambda _: {"lm_head.weight": torch.ones(64, 64)}),
     "format version 2.*upgrade": lambda f: rewrite(f, lambda _: {}, {"mxtensor": '{"version": 2}'}),
     "broken manifest": lambda f: rewrite(f, lambda _: {}, {"mxtensor": '{"version": 1}'}),
@@ -169,6 +171,7 @@ def two_layers(format):
     return mx.quantize_weights(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64)), format)
 
 
+@pytest.mark.filterwarnings("ignore:.*and shards too")
 @pytest.mark.parametrize("new_shard", [10**9, 3000], ids=["to one file", "to shards"])
 @pytest.mark.parametrize("old_shard", [10**9, 3000], ids=["one file", "shards"])
 def test_a_save_killed_at_any_step_leaves_a_whole_checkpoint(

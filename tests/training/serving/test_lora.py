@@ -11,10 +11,10 @@ from tests.helpers import assert_same, matmuls, relative_error
 from tests.training.serving.models import TOKENS, decoded, logits, packed_weights, small
 
 
-def with_lora(model):
+def with_lora(model, rank=4):
     torch.manual_seed(1)
     transposed = model.config.model_type == "gpt2"
-    config = peft.LoraConfig(r=4, target_modules="all-linear", fan_in_fan_out=transposed)
+    config = peft.LoraConfig(r=rank, target_modules="all-linear", fan_in_fan_out=transposed)
     return peft.get_peft_model(model, config)
 
 
@@ -68,8 +68,14 @@ def test_preparing_for_kbit_training_keeps_the_weights_packed():
 
 def test_packing_after_lora_leaves_the_adapters_trainable():
     model = small("llama")
-    first = with_lora(mx.quantize_weights(copy.deepcopy(model), "mxfp4"))
-    assert_same(train(mx.quantize_weights(with_lora(model), "mxfp4"), 3), train(first, 3))
+    first = with_lora(mx.quantize_weights(copy.deepcopy(model), "mxfp4"), 32)
+    assert_same(train(mx.quantize_weights(with_lora(model, 32), "mxfp4"), 3), train(first, 3))
+
+
+def test_adapters_on_experts_train_and_say_what_they_cost():
+    adapted = with_lora(mx.quantize_weights(small("mixtral"), "mxfp4"))
+    with pytest.warns(UserWarning, match="given a decoded weight"):
+        assert train(adapted, 2).diff() < 0
 
 
 def test_lora_goes_before_or_after_convert_to_mx():

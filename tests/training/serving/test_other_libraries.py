@@ -2,6 +2,7 @@
 
 import copy
 import json
+import os
 
 import pytest
 import torch
@@ -12,13 +13,19 @@ from compressed_tensors.quantization import (
     preset_name_to_scheme,
 )
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
-from transformers import AutoModel, AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import (
+    AutoModel,
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    CompressedTensorsConfig,
+)
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 from transformers.quantizers import auto
 
 import mxtensor as mx
-from mxtensor import MXConfig
+from mxtensor.hf import MXConfig
 from tests.helpers import assert_same, relative_error
 from tests.training.serving.models import (
     assert_same_model,
@@ -62,8 +69,9 @@ def test_compressed_tensors_reads_what_we_write(family, format, tmp_path, read_w
     assert_same_weights(model, read_without_us(tmp_path), format)
 
 
-def test_other_readers_refuse_what_they_cannot_read(tmp_path, read_without_us):
-    mx.save(mx.quantize_weights(small("gpt2"), "mxfp8"), tmp_path)
+@pytest.mark.parametrize("family", ["gpt2", "granitemoe"])
+def test_other_readers_refuse_what_they_cannot_read(family, tmp_path, read_without_us):
+    mx.save(mx.quantize_weights(small(family), "mxfp8"), tmp_path)
     with pytest.raises(ValueError, match="input_value='mxtensor'"):
         read_without_us(tmp_path)
 
@@ -95,16 +103,70 @@ def test_we_read_what_compressed_tensors_writes(format, tmp_path, read_without_u
     assert_same_weights(target, read_without_us(tmp_path), format)
 
 
-def test_experts_with_global_scales_of_their_own_are_refused(tmp_path):
-    model = mx.quantize_weights(small("mixtral"), "nvfp4")
-    mx.save(model, tmp_path)
-    tensors = {
-        key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()
+def test_experts_that_do_not_fit_together_are_refused(tmp_path):
+    model, name = (
+        mx.quantize_weights(small("mixtral"), "nvfp4"),
+        "model.layers.0.block_sparse_moe.experts",
+    )
+    with pytest.warns(UserWarning, match="ignores the global scales of NVFP4 experts"):
+        mx.save(model, tmp_path)
+    whole = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
+    damaged = {
+        "gate_up_proj' needs one NVFP4 global scale": whole
+        | {f"{name}.2.w3.weight_global_scale": torch.ones(1)},
+        "not positive and finite": {
+            k: v * 0 if k.endswith("global_scale") else v for k, v in whole.items()
+        },
+        "lacks an expert's": {
+            k: v for k, v in whole.items() if k != f"{name}.3.w2.weight_global_scale"
+        },
+        "but not number 1": {k.replace(f"{name}.1.", f"{name}.7."): v for k, v in whole.items()},
     }
-    tensors["model.layers.0.block_sparse_moe.experts.2.w3.weight_global_scale"] *= 2
-    save_file(tensors, tmp_path / "model.safetensors")
-    with pytest.raises(ValueError, match="gate_up_proj' needs one NVFP4 global scale"):
-        mx.load(on_meta(model), tmp_path)
+    for message, tensors in damaged.items():
+        save_file(tensors, tmp_path / "model.safetensors")
+        with pytest.raises(ValueError, match=message):
+            mx.load(on_meta(model), tmp_path)
+
+
+def test_saving_warns_if_joined_layers_differ_in_global_scale(tmp_path):
+    model = mx.quantize_weights(small("llama"), "nvfp4")
+    model.load_state_dict(small("llama").state_dict())
+    with pytest.warns(UserWarning, match="serving engines join"):
+        mx.save(model, tmp_path)
+
+
+@pytest.mark.parametrize("formats", [(None, "mxfp8"), ("mxfp8", None)])
+def test_no_reader_misreads_a_save_that_was_cut_off(
+    formats, tmp_path, monkeypatch, read_without_us
+):
+    old, new = (mx.quantize_weights(small("llama"), f) if f else small("llama") for f in formats)
+    mx.save(old, tmp_path)
+    replace = os.replace
+
+    def until_the_config(source, target):
+        if source.name == "config.json":
+            raise KeyboardInterrupt
+        replace(source, target)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        patch.setattr(os, "replace", until_the_config)
+        mx.save(new, tmp_path)
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path), new)
+    with pytest.raises(ValueError, match="input_value='mxtensor'"):
+        read_without_us(tmp_path)
+
+
+def test_from_pretrained_leaves_a_new_head_trainable_and_refuses_a_lost_layer(tmp_path):
+    small("llama").save_pretrained(tmp_path)
+    options = {"num_labels": 32, "quantization_config": MXConfig("mxfp4")}
+    model = AutoModelForSequenceClassification.from_pretrained(tmp_path, **options)
+    assert (len(packed_weights(model)), model.score.weight.requires_grad) == (7, True)
+    mx.save(model, tmp_path)
+    with safe_open(tmp_path / "model.safetensors", "pt") as file:
+        kept = {key: file.get_tensor(key).clone() for key in file.keys() if "up_proj" not in key}  # noqa: SIM118
+        save_file(kept, tmp_path / "model.safetensors", file.metadata())
+    with pytest.raises(ValueError, match=r"lacks 'model\.layers\.0\.mlp\.up_proj\.weight'"):
+        AutoModelForSequenceClassification.from_pretrained(tmp_path)
 
 
 def test_we_read_gpt_oss_as_transformers_decodes_it(tmp_path):
@@ -134,6 +196,7 @@ def test_we_read_gpt_oss_as_transformers_decodes_it(tmp_path):
         ("mixtral", "nvfp4"),
         ("deepseek_v3", "mxfp8"),
         ("gpt_oss", "mxfp4"),
+        ("granitemoe", "mxfp8"),
     ],
 )
 def test_from_pretrained_packs_saves_and_reloads(family, format, tmp_path):

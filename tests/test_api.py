@@ -1,0 +1,170 @@
+"""The public surface, and the reference built from it. `EXPECTTEST_ACCEPT=1` rewrites both."""
+
+import inspect
+import os
+from pathlib import Path
+
+import expecttest
+import torch
+
+import mxtensor as mx
+
+REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
+
+
+def signature(function):
+    """Without annotations, which print differently from one version to the next."""
+    parameters = inspect.signature(function).parameters.values()
+    bare = [p.replace(annotation=p.empty) for p in parameters if p.name not in ("self", "cls")]
+    text = str(inspect.Signature(bare)).replace(repr(mx.Cast()), "Cast()")
+    return text.replace(repr(mx.distributed.FusedConfig()), "FusedConfig()")
+
+
+def members(cls):
+    ours = [base for base in cls.__mro__ if base.__module__.startswith("mxtensor")]
+    theirs = {name for base in cls.__mro__ if base not in ours for name in dir(base)}
+    for name in sorted({name for base in ours for name in vars(base)} - (theirs - {"dequantize"})):
+        member = inspect.getattr_static(cls, name)
+        is_method = inspect.isfunction(member) or isinstance(member, (staticmethod, classmethod))
+        if name[0] != "_" and (is_method or isinstance(member, property)) and member.__doc__:
+            shown = name + (signature(getattr(cls, name)) if is_method else "")
+            yield shown, inspect.cleandoc(member.__doc__)
+
+
+def entries():
+    """Each public name with its signature, its docstring and its members'."""
+    for module in mx, mx.ops, mx.distributed, mx.backends, mx.hf:
+        for name in sorted(module.__all__, key=str.lower):
+            value, prefix = getattr(module, name), module.__name__.replace("mxtensor", "mx")
+            if inspect.ismodule(value):
+                continue
+            is_class = inspect.isclass(value)
+            is_made_by_us = is_class and issubclass(value, torch.Tensor)
+            shown = "" if is_made_by_us else signature(value.__init__ if is_class else value)
+            own = list(members(value)) if is_class and module is not mx.backends else []
+            yield f"{prefix}.{name}{shown}", inspect.cleandoc(value.__doc__ or ""), own
+
+
+def test_every_public_name_is_in_the_reference():
+    parts = [
+        "# Reference\n\nBuilt from the docstrings, by `EXPECTTEST_ACCEPT=1 pytest tests/test_api.py`."
+    ]
+    for title, text, own in entries():
+        assert text, f"{title} has no docstring"
+        name = title.partition("(")[0]
+        parts += [f"## `{name}`", *[f"`{title}`"] * (title != name), text]
+        parts += ["\n".join(f"- `{shown}`: {' '.join(doc.split())}" for shown, doc in own)] * bool(
+            own
+        )
+    built = "\n\n".join(parts) + "\n"
+    if os.environ.get("EXPECTTEST_ACCEPT"):
+        REFERENCE.write_text(built)
+    assert REFERENCE.read_text() == built
+
+
+def test_no_public_signature_changes_unnoticed():
+    lines = [
+        line for title, _, own in entries() for line in (title, *(f"  {shown}" for shown, _ in own))
+    ]
+    expecttest.assert_expected_inline(
+        "\n".join(lines),
+        """\
+mx.attention(query, key, value=None, attn_mask=None, dropout_p=0.0, is_causal=False, *, scale=None, enable_gqa=True, format='auto', layout='bhsd', kv_layout=None, q_lengths=None, kv_lengths=None, page_table=None, prescale_bias=None, alibi_slopes=None, return_lse=False)
+mx.audit(model, step, recipes=None, *, filter_fn=None)
+mx.Cast(*, format='mxfp8', scale_mode=None, block=None, rounding='nearest')
+mx.convert_from_mx(model)
+mx.convert_to_mx(model, recipe='mxfp8', filter_fn=None, skip=(), *, fuse=False, low_memory=False)
+mx.explain(model)
+mx.Float8Tensor
+  axis
+  block_scales()
+  dequantize(dtype=None)
+  format
+  qdata
+  scale
+mx.from_torchao(tensor)
+mx.grouped_mm(x, w, offsets=None, recipe='mxfp8', *, counts=None, bias=None, combine=None)
+mx.KVCache(batch, heads, max_tokens, head_dim, format='mxfp8', *, page_size=None, pages=None, device=None)
+  append(key, value, lengths=None)
+  dequantize(dtype=torch.float32)
+  format
+  lengths
+  nbytes
+  reorder(sources)
+  truncate(lengths)
+mx.load(model, folder, *, device='cpu')
+mx.load_scaling_state(model, saved)
+mx.MXTensor
+  axis
+  block_scales()
+  dequantize(dtype=None)
+  fold()
+  format
+  qdata
+  scale
+  tensor_scale
+mx.quantize_weights(model, format, activations=None, *, scale_mode=None, filter_fn=None, skip=())
+mx.Recipe(*, input=Cast(), weight=Cast(), grad=Cast(), high_precision=(), fold='auto', hadamard=False, amax_history=0)
+  from_dict(values)
+  named(name)
+  to_dict()
+mx.reuse_weight_casts()
+mx.Routing(experts, num_experts, weights=None)
+  combine(y)
+  dispatch(x)
+mx.save(model, folder, *, max_shard_bytes=5000000000)
+mx.scaling_state(model)
+mx.to_float8(x, dtype=torch.float8_e4m3fn, *, granularity='tensor', axis=-1, rounding='nearest')
+mx.to_mx(x, format='mxfp8', *, axis=-1, scale_mode='rceil', swizzle=True, block=None, rounding='nearest')
+mx.to_torchao(tensor)
+mx.TorchAOConfig(*, recipe='mxfp8')
+mx.trace()
+mx.use_backend(name)
+mx.ops.AddExtraInput(*args, **kwargs)
+mx.ops.AllGather(group=None, *, dim=0, config=None, workspace=None)
+mx.ops.AllReduce(group=None, *, in_backward=False, config=None, workspace=None)
+mx.ops.Bias(features, *, device=None, dtype=None)
+mx.ops.ClampedSwiGLU(*, limit=7.0, alpha=1.702, save_quantized=False)
+mx.ops.ConstantScale(scale)
+mx.ops.Context(op, name, needs_input_grad, needs)
+mx.ops.Dropout(p=0.5)
+mx.ops.FusibleOperation(*args, **kwargs)
+  op_backward(ctx, grad)
+  op_forward(ctx, x)
+mx.ops.Fusion(*, name, length, run, backward=None)
+mx.ops.GEGLU(approximate='none', *, save_quantized=False)
+mx.ops.GELU(approximate='none', *, save_quantized=False)
+mx.ops.LayerNorm(*args, **kwargs)
+mx.ops.Linear(in_features, out_features, bias=True, device=None, dtype=None, *, recipe='mxfp8', recompute_input=False)
+mx.ops.MakeExtraOutput(*args, **kwargs)
+mx.ops.Quantize(cast='mxfp8')
+mx.ops.ReduceScatter(group=None, *, dim=0, config=None, workspace=None)
+mx.ops.register_backward_rule(rule)
+mx.ops.register_forward_rule(rule)
+mx.ops.ReGLU(*, save_quantized=False)
+mx.ops.ReLU(*, save_quantized=False)
+mx.ops.Reshape(shape)
+mx.ops.RMSNorm(*args, **kwargs)
+mx.ops.Sequential(*args)
+  plan()
+mx.ops.SiLU(*, save_quantized=False)
+mx.ops.SwiGLU(*, save_quantized=False)
+mx.ops.unregister_rule(rule)
+mx.distributed.all_gather_matmul(a, b, *, gather_dim=0, bias=None, group=None, out=None, async_op=False, recipe='mxfp8', config=None, workspace=None)
+mx.distributed.all_to_all(x, output_split_sizes, input_split_sizes, *, group=None, format='mxfp8')
+mx.distributed.FusedColwiseParallel(*, input_layouts=None, output_layouts=None, use_local_output=True, config=None, workspace=None)
+mx.distributed.FusedConfig(*, strategy='bulk', reduce_dtype=None)
+mx.distributed.FusedRowwiseParallel(*, input_layouts=None, output_layouts=None, use_local_output=True, config=None, workspace=None)
+mx.distributed.FusedWorkspace(group=None, config=None, *, device=None)
+mx.distributed.matmul_all_gather(a, b, *, gather_dim=0, bias=None, group=None, out=None, async_op=False, recipe='mxfp8', config=None, workspace=None)
+mx.distributed.matmul_all_reduce(a, b, *, bias=None, group=None, out=None, async_op=False, recipe='mxfp8', config=None, workspace=None)
+mx.distributed.matmul_reduce_scatter(a, b, *, scatter_dim=0, bias=None, group=None, out=None, async_op=False, recipe='mxfp8', config=None, workspace=None)
+mx.distributed.quantize_weight_gathers(model)
+mx.backends.DeviceFacts(*, vendor, name, capability=(0, 0), cuda_version=(0, 0))
+mx.backends.register(name, refusal, run)
+mx.backends.TensorSpec(*, format, block=None, blocks_along_k=True, grouped=False, many_rows=False)
+mx.backends.unregister(name)
+mx.hf.MXCache(format='mxfp8')
+  nbytes
+mx.hf.MXConfig(format='mxfp8', activations=None, *, scale_mode=None, skip=())""",
+    )
