@@ -22,7 +22,7 @@ FEW_ROWS = 64
 class TensorSpec:
     """An operand without its data. A plain tensor has no `format`.
 
-    `many_rows` says that a plain left operand has over `FEW_ROWS` for each right matrix.
+    `many_rows` says that a plain left operand has over 64 rows for each right matrix.
     """
 
     format: Format | None

@@ -16,7 +16,7 @@ from mxtensor.quant_kernels.formats import check_choice
 Refusal = Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
 Run = Callable[[Tensor, Tensor, torch.dtype], Tensor]
 
-_BUILT_IN = tuple(BACKENDS)
+BUILT_IN = tuple(BACKENDS)
 
 
 def register(name: str, refusal: Refusal, run: Run) -> None:
@@ -46,7 +46,7 @@ def register(name: str, refusal: Refusal, run: Run) -> None:
 
 def unregister(name: str) -> None:
     """Remove a backend that `register` added."""
-    check_choice("added backend", name, [other for other in BACKENDS if other not in _BUILT_IN])
+    check_choice("added backend", name, [other for other in BACKENDS if other not in BUILT_IN])
     _replace_all({other: backend for other, backend in BACKENDS.items() if other != name})
 
 

@@ -1,5 +1,6 @@
 """The public surface, and the reference built from it. `EXPECTTEST_ACCEPT=1` rewrites both."""
 
+import dataclasses
 import inspect
 import os
 from pathlib import Path
@@ -8,6 +9,9 @@ import expecttest
 import torch
 
 import mxtensor as mx
+from mxtensor.quant_kernels.trace import Event, Trace
+from mxtensor.training.audit.report import Audit, GemmAudit
+from mxtensor.training.explain import Explanation, LayerReport
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
 
@@ -43,11 +47,18 @@ def entries():
             shown = "" if is_made_by_us else signature(value.__init__ if is_class else value)
             own = list(members(value)) if is_class and module is not mx.backends else []
             yield f"{prefix}.{name}{shown}", inspect.cleandoc(value.__doc__ or ""), own
+    for result in Audit, GemmAudit, Explanation, LayerReport, Trace, Event:
+        fields = ", ".join(field.name for field in dataclasses.fields(result))
+        yield (
+            f"{result.__name__}({fields})",
+            inspect.cleandoc(result.__doc__),
+            list(members(result)),
+        )
 
 
 def test_every_public_name_is_in_the_reference():
     parts = [
-        "# Reference\n\nBuilt from the docstrings, by `EXPECTTEST_ACCEPT=1 pytest tests/test_api.py`."
+        "# Reference\n\nBuilt from the docstrings, by `EXPECTTEST_ACCEPT=1 pytest tests/test_api.py`.\nThe classes at the end, without `mx.`, are results: read their fields, but don't import or make them."
     ]
     for title, text, own in entries():
         assert text, f"{title} has no docstring"
@@ -166,5 +177,13 @@ mx.backends.TensorSpec(*, format, block=None, blocks_along_k=True, grouped=False
 mx.backends.unregister(name)
 mx.hf.MXCache(format='mxfp8')
   nbytes
-mx.hf.MXConfig(format='mxfp8', activations=None, *, scale_mode=None, skip=())""",
+mx.hf.MXConfig(format='mxfp8', activations=None, *, scale_mode=None, skip=())
+Audit(gemms, skip, slower, left)
+  plot(path, figure='error')
+  to_json()
+GemmAudit(layer, recipe, gemm, error, flushed, saturated, folding, speedup)
+Explanation(layers)
+LayerReport(name, recipe, folded, backends, reason, fused)
+Trace(events)
+Event(op, backend, shapes, formats, role, reason)""",
     )

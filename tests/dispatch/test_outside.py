@@ -1,6 +1,7 @@
 """Backends from outside the package, and the self-test that checks them."""
 
 import contextlib
+import re
 
 import pytest
 import torch
@@ -88,8 +89,7 @@ def test_the_selftest_fails_a_backend_that_is_two_percent_off(capsys):
         pytest.raises(SystemExit, match="1"),
     ):
         main(["selftest", "--device", "cpu"])
-    failed = [line.split() for line in capsys.readouterr().out.splitlines() if "FAILED" in line]
-    assert [words[:3] for words in failed] == [
-        ["mxfp4", "layer", "mine"],
-        ["packed", "mxfp4", "mine"],
-    ]
+    failed = re.findall(r"(\w.*?) +mine .*FAILED", capsys.readouterr().out)
+    assert failed == ["mxfp4 layer", "packed mxfp4, 5 rows", "packed mxfp4, 70 rows"]
+    with added(decoding, lambda *_: "never"), pytest.raises(SystemExit, match="1"):
+        main(["selftest", "--device", "cpu"])

@@ -57,7 +57,7 @@ def _band(
     addend = scores.addend(start, stop, zero, padding=True)
     addend = zero if addend is None else addend
     addend = addend.expand(*addend.shape[:3], key.shape[2])
-    mask = addend.to(query.dtype)
+    mask = _rounded(addend, query.dtype)
     # Backends disagree on a query that sees no key, so it is shown all of them, then cleared.
     blind = mask.isneginf().all(-1, keepdim=True)
     out = F.scaled_dot_product_attention(
@@ -69,3 +69,12 @@ def _band(
     logits = query.to(zero.dtype) @ key.to(zero.dtype).mT * scores.scale
     lse = (logits + addend.masked_fill(blind, 0)).logsumexp(-1)
     return out, lse.masked_fill(blind[..., 0], -torch.inf)
+
+
+def _rounded(addend: Tensor, dtype: torch.dtype) -> Tensor:
+    """A softmax ignores a shift. With each row's maximum at zero, what counts most rounds least."""
+    if addend.dtype == dtype or not addend.shape[-1]:
+        return addend.to(dtype)
+    top = addend.detach().amax(-1, keepdim=True)
+    # Beyond this, the row is masked out, and its values swallow the scores in fp32 too.
+    return (addend - top.where(top.abs() < 2**24, 0)).to(dtype)

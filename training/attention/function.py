@@ -98,13 +98,10 @@ def _attention(
     checks.operand("query", query, layout)
     queries, autocast = Layout.of(layout, query, q_lengths, "q_lengths"), _autocast_dtype(query)
     if isinstance(key, KVCache):
+        if is_causal is True:
+            _check_starts_together(queries, key)
         keys, page_table, (key, value) = key._layout(), key._table, key._pools
         checks.alike(query, key, value, dtypes=False)
-        if is_causal is True and queries.tokens != keys.tokens:
-            raise ValueError(
-                "is_causal=True would align the queries with the cache's first tokens; "
-                "for its last ones, pass is_causal='bottom_right'"
-            )
     else:
         key = checks.operand("key", key, kv_layout)
         value = checks.operand("value", value, kv_layout)
@@ -179,3 +176,16 @@ def _quantized(operands: Sequence[Tensor], format: str | torch.dtype | None) -> 
     return [
         t if isinstance(t, QuantizedTensor) else to_mx(t, name, swizzle=False) for t in operands
     ]
+
+
+def _check_starts_together(queries: Layout, cache: KVCache) -> None:
+    lengths = (
+        [queries.tokens] * len(cache.lengths)
+        if queries.lengths is None
+        else queries.lengths.tolist()
+    )
+    if lengths != list(cache.lengths):
+        raise ValueError(
+            "is_causal=True would align the queries with the cache's first tokens; for its last "
+            "ones, pass is_causal='bottom_right', with q_lengths if the queries are padded"
+        )

@@ -23,6 +23,20 @@ class MXCache(Cache):
     def __init__(self, format: str | torch.dtype = "mxfp8") -> None:
         layer: Any = functools.partial(_Layer, cache_format(format).name)
         super().__init__(layer_class_to_replicate=layer)
+        self._latest_two: tuple[int | None, int | None] = None, None
+
+    @torch.compiler.disable
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> Any:
+        earlier, latest = self._latest_two
+        if latest is not None and earlier == latest < layer_idx:
+            raise ValueError(
+                f"layer {latest} used the cache twice, as cross-attention does; give an "
+                "encoder-decoder model EncoderDecoderCache(MXCache(), MXCache())"
+            )
+        self._latest_two = latest, layer_idx
+        return super().update(key_states, value_states, layer_idx, *args, **kwargs)
 
     @property
     def nbytes(self) -> int:

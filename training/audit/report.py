@@ -32,11 +32,15 @@ class GemmAudit:
 
 @dataclass(frozen=True, kw_only=True)
 class Audit:
-    """Prints as a table. `skip` has the suggested globs for each recipe, and `left` the reason for
-    each layer that was not audited."""
+    """Prints as a table.
+
+    For each recipe, `skip` has the globs of the layers whose error stands out, and `slower` of
+    those that would lose time. `left` has the reason for each layer that was not audited.
+    """
 
     gemms: tuple[GemmAudit, ...]
     skip: dict[str, list[str]]
+    slower: dict[str, list[str]]
     left: dict[str, str]
 
     def __str__(self) -> str:

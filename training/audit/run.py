@@ -81,11 +81,14 @@ def audit(
     left |= {
         name: "the step did not call it" for name, probe in probes.items() if not probe.has_run
     }
-    skip = {
-        label: [glob.escape(name) for name, probe in probes.items() if probe.is_poor(label)]
-        for label in labelled
-    }
-    return Audit(gemms=tuple(gemms), skip=skip, left=left)
+    skip, slower = (
+        {
+            label: [glob.escape(n) for n, probe in probes.items() if test(probe, label)]
+            for label in labelled
+        }
+        for test in (_Probe.stands_out, _Probe.is_slower)
+    )
+    return Audit(gemms=tuple(gemms), skip=skip, slower=slower, left=left)
 
 
 def _own_recipes(model: nn.Module) -> dict[str, Recipe] | str:
@@ -206,15 +209,18 @@ class _Probe(LayerState):
                     speedup=totals.plain_seconds / totals.seconds if totals.seconds else None,
                 )
 
-    def is_poor(self, label: str) -> bool:
-        """Whether a GEMM's error stands out, or the layer as a whole would run slower."""
-        own = {gemm: totals for (name, gemm), totals in self.totals.items() if name == label}
-        stands_out = any(
-            not t.relative(t.error)
+    def stands_out(self, label: str) -> bool:
+        """Whether a GEMM's error is far above the recipe's usual one, or is not a number."""
+        return not all(
+            totals.relative(totals.error)
             <= _WORST_USUAL_MULTIPLE * measure.usual_error(self.recipes[label], gemm)
-            for gemm, t in own.items()
+            for (name, gemm), totals in self.totals.items()
+            if name == label
         )
-        return stands_out or sum(t.seconds - t.plain_seconds for t in own.values()) > 0
+
+    def is_slower(self, label: str) -> bool:
+        own = (totals for (name, _), totals in self.totals.items() if name == label)
+        return sum(totals.seconds - totals.plain_seconds for totals in own) > 0
 
 
 def _plain(tensor: Tensor, dtype: torch.dtype) -> Tensor:

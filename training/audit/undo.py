@@ -1,6 +1,7 @@
 """Lets a training step run, and then takes back all that it did to the model."""
 
 import contextlib
+import copy
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -10,62 +11,52 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_TABLES = ("_parameters", "_buffers", "_forward_pre_hooks")
+from mxtensor.tensor import QuantizedTensor
+
+# Where the classes come from that hold a module's parameters, children and hooks.
+_PLAIN_TABLES = ("builtins", "collections")
 
 
 @contextlib.contextmanager
 def undone(model: nn.Module) -> Iterator[None]:
-    """The weights wait on the CPU meanwhile. Optimizers see no gradients, so they do nothing."""
-    tensors = [*model.parameters(), *model.buffers()]
-    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
-    grads = {parameter: parameter.grad for parameter in model.parameters()}
-    modules = [(module, type(module), dict(vars(module))) for module in model.modules()]
-    tables = [
-        (getattr(m, name), dict(getattr(m, name))) for m in model.modules() for name in _TABLES
-    ]
-
-    def drop_gradients(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        optimizer.zero_grad()
-
-    devices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
-    model.zero_grad()
-    try:
-        with (
-            register_optimizer_step_pre_hook(drop_gradients),
-            torch.random.fork_rng(devices),
-            _other_generators_forked(),
-        ):
-            yield
-    finally:
-        for module, cls, attributes in modules:
-            module.__class__ = cls
-            _refill(vars(module), attributes)
-        for table, entries in tables:
-            _refill(table, entries)
-        for tensor, value in zip(tensors, values, strict=True):
-            _restore(tensor, value)
-        for parameter, grad in grads.items():
-            parameter.grad = grad
-
-
-@contextlib.contextmanager
-def _other_generators_forked() -> Iterator[None]:
-    states = random.getstate(), numpy.random.get_state()
-    try:
+    """Values wait on the CPU meanwhile. Optimizers see no gradients, so they do nothing."""
+    parameters = list(model.parameters())
+    grads = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    tensors = [*parameters, *model.buffers(), *grads]
+    # Every step back is taken, even if another fails.
+    with contextlib.ExitStack() as back:
+        for parameter in parameters:
+            back.callback(setattr, parameter, "grad", parameter.grad)
+            back.callback(parameter.requires_grad_, parameter.requires_grad)
+        for tensor in tensors:
+            back.callback(_restore, tensor, tensor.data, tensor.detach().to("cpu", copy=True))
+        for module in model.modules():
+            back.callback(setattr, module, "__class__", type(module))
+            for table in vars(module), *vars(module).values():
+                if isinstance(table, (dict, set)) and type(table).__module__ in _PLAIN_TABLES:
+                    back.callback(_refill, table, copy.copy(table))
+        back.callback(random.setstate, random.getstate())
+        back.callback(numpy.random.set_state, numpy.random.get_state())
+        back.enter_context(torch.random.fork_rng({t.device.index for t in tensors if t.is_cuda}))
+        back.enter_context(register_optimizer_step_pre_hook(_drop_gradients))
+        model.zero_grad()
         yield
-    finally:
-        random.setstate(states[0])
-        numpy.random.set_state(states[1])
 
 
-def _refill(table: dict[Any, Any], entries: dict[Any, Any]) -> None:
+def _drop_gradients(optimizer: torch.optim.Optimizer, args: Any, kwargs: Any) -> None:
+    if any(map(callable, (*args[1:], *kwargs.values()))):
+        raise ValueError("audit can't undo optimizer.step(closure); pass the closure as the step")
+    optimizer.zero_grad()
+
+
+def _refill(table: Any, entries: Any) -> None:
     table.clear()
     table.update(entries)
 
 
-def _restore(tensor: Tensor, value: Tensor) -> None:
+def _restore(tensor: Tensor, data: Tensor, value: Tensor) -> None:
     """Through `.data`, so that a graph from before the audit still finds the version it saved."""
-    if tensor.shape == value.shape:
-        tensor.data.copy_(value)
-    else:
-        tensor.data = value.to(tensor.device)
+    if not isinstance(tensor, QuantizedTensor):
+        tensor.data = data
+    if data.is_sparse or not torch.equal(data.cpu(), value):
+        data.copy_(value)

@@ -1,6 +1,7 @@
 """`selftest`: every backend that the device can use, against the reference on the CPU."""
 
 import functools
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -12,9 +13,13 @@ from rich.progress import track
 from rich.table import Table
 from torch import Tensor, nn
 
+from mxtensor.casts import to_mx
 from mxtensor.dispatch.device import device_facts
-from mxtensor.dispatch.operands import TensorSpec
-from mxtensor.dispatch.selection import BACKENDS, use_backend
+from mxtensor.dispatch.operands import FEW_ROWS, TensorSpec
+from mxtensor.dispatch.outside import BUILT_IN
+from mxtensor.dispatch.selection import AUTO, BACKENDS, use_backend
+from mxtensor.quant_kernels.formats import MX_FORMATS
+from mxtensor.training.attention.function import attention
 from mxtensor.training.audit import measure
 from mxtensor.training.convert import convert_to_mx
 from mxtensor.training.experts.function import grouped_mm
@@ -25,7 +30,8 @@ from mxtensor.training.serving.state import Packing
 
 Pairs = list[tuple[Tensor, Tensor]]
 
-# One of each call into cuBLAS. Each more would be more kernels to compile.
+# One of each call into cuBLAS. More would mean more to compile, so only an added
+# backend is offered every recipe and format.
 _LAYERS = ("mxfp8", "mxfp8_exact", "mxfp4", "nvfp4", "float8_tensorwise", "float8_blockwise")
 _EXPERTS = ("mxfp8", "mxfp8_exact")
 _PACKED = ("mxfp8", "mxfp4", "nvfp4")
@@ -57,13 +63,14 @@ def run(console: Console, device: torch.device) -> bool:
     )
     if unused:
         console.print(f"Took none of the checks here: {', '.join(unused)}.")
-    return not failures
+    return not failures and set(unused) <= set(BUILT_IN)
 
 
 def _checks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Pairs]]]:
     facts = device_facts(device)
     for backend in BACKENDS.values():
-        for grouped, names in (False, _LAYERS), (True, _EXPERTS):
+        is_added = backend.name not in BUILT_IN
+        for grouped, names in (False, RECIPES if is_added else _LAYERS), (True, _EXPERTS):
             for name in names:
                 # Stochastic rounding would draw other numbers on another device.
                 recipe = replace(
@@ -80,10 +87,13 @@ def _checks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Pairs
                 if not any(backend.refuses(facts, a, b, _DTYPE) for a, b in specs):
                     label = f"{name} {'experts' if grouped else 'layer'}" + ", folded" * plan.folded
                     yield label, backend.name, functools.partial(_training, recipe, grouped, device)
-        for format in _PACKED:
-            weight = TensorSpec.of(Packing(format=format).scheme)
-            if not backend.refuses(facts, TensorSpec.of(None), weight, _DTYPE):
-                yield f"packed {format}", backend.name, functools.partial(_packed, format, device)
+        for format, rows in itertools.product(MX_FORMATS if is_added else _PACKED, (5, 70)):
+            x = TensorSpec.of(None, many_rows=rows > FEW_ROWS)
+            if not backend.refuses(facts, x, TensorSpec.of(Packing(format=format).scheme), _DTYPE):
+                check = functools.partial(_packed, format, rows, device)
+                yield f"packed {format}, {rows} rows", backend.name, check
+    for format in "mxfp8", "mxfp4":
+        yield f"{format} attention", AUTO, functools.partial(_attention, format, device)
 
 
 def _varied(*shape: int) -> Tensor:
@@ -120,10 +130,20 @@ def _training(recipe: Recipe, grouped: bool, device: torch.device) -> Pairs:
     ]
 
 
-def _packed(format: str, device: torch.device) -> Pairs:
-    layer, x = nn.Linear(_FEATURES, _OUTPUTS, dtype=_DTYPE), _varied(5, _FEATURES)
+def _packed(format: str, rows: int, device: torch.device) -> Pairs:
+    layer, x = nn.Linear(_FEATURES, _OUTPUTS, dtype=_DTYPE), _varied(rows, _FEATURES)
     layer.weight.data = _varied(_OUTPUTS, _FEATURES)
     quantize_weights(layer, format)
     weight: Any = layer.weight
     want = x.float() @ weight.dequantize(torch.float32).t() + layer.bias.detach()
     return [(layer.to(device)(x.to(device)), want)]
+
+
+def _attention(format: str, device: torch.device) -> Pairs:
+    """One step of decoding."""
+    q = torch.randn(2, 8, 1, 128).to(_DTYPE)
+    k, v = (to_mx(_varied(2, 2, 700, 128) / 4, format, swizzle=False) for _ in range(2))
+    plain = q.float(), k.dequantize(torch.float32), v.dequantize(torch.float32)
+    want = nn.functional.scaled_dot_product_attention(*plain, enable_gqa=True)
+    got: Any = attention(q.to(device), k.to(device), v.to(device))
+    return [(got, want)]

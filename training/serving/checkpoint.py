@@ -95,11 +95,7 @@ def load(
 def adopt_packed_layers(model: nn.Module, packings: Mapping[str, Packing]) -> None:
     """Make the layers whose weights are packed, and no others, packed layers."""
     for name, module in model.named_modules():
-        weights = [
-            w.requires_grad_(False)
-            for w in layers.weights_of(module).values()
-            if isinstance(w, MXTensor)
-        ]
+        weights = [w for w in layers.weights_of(module).values() if isinstance(w, MXTensor)]
         if weights:
             known = packing_named(model, name, packings) or Packing(format=weights[0].format)
             if known.format != weights[0].format:

@@ -353,3 +353,11 @@ def test_lengths_and_pages_that_the_host_cannot_see_give_nan(grad, monkeypatch, 
     ]:
         results = mx.attention(*tensors, return_lse=True, **{name: torch.tensor(values).to(device)})
         assert all(result[0].isfinite().all() and result[1:].isnan().all() for result in results)
+
+
+def test_a_large_fp32_bias_survives_bf16_operands(device):
+    q, k, v = (torch.randn(1, 1, n, 32).to(device, torch.bfloat16) for n in (40, 1024, 1024))
+    k, v, bias = mx.to_mx(k), mx.to_mx(v), torch.arange(1024.0, device=device).expand(40, -1) / 2
+    plain = (t.double() + 0 for t in (q, k, v))
+    want = F.scaled_dot_product_attention(*plain, bias.double())
+    assert relative_error(F.scaled_dot_product_attention(q, k, v, bias), want) < 1e-2

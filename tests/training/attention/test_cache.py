@@ -159,3 +159,12 @@ def test_a_cuda_graph_follows_the_cache_and_nothing_waits_for_the_gpu(page_size)
         torch.cuda.set_sync_debug_mode("default")
     want = exact_attention(q, *cache.dequantize(), kv_lengths=cache.lengths)[0]
     assert max(relative_error(out, want), relative_error(eager, want)) < 2e-5
+
+
+def test_a_top_left_mask_needs_every_sequence_to_start_with_its_queries():
+    cache, k, lengths = mx.KVCache(2, 1, 8, 32), torch.randn(2, 1, 4, 32), torch.tensor([4, 2])
+    cache.append(k, k, lengths)
+    masks = (mx.attention(k, cache, is_causal=c, q_lengths=lengths) for c in (True, "bottom_right"))
+    assert relative_error(*masks) < 1e-6
+    with pytest.raises(ValueError, match="q_lengths"):
+        mx.attention(k, cache, is_causal=True)

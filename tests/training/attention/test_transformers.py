@@ -176,3 +176,10 @@ def test_the_manuals_snippets_run():
 def test_importing_mxtensor_does_not_import_transformers():
     code = "import sys, mxtensor; print('transformers' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
+def test_an_encoder_decoder_model_is_told_to_take_two_caches():
+    cache, k = mx.hf.MXCache(), torch.randn(1, 2, 3, 32)
+    cache.update(k, k, 0), cache.update(k, k, 0)
+    with pytest.raises(ValueError, match="EncoderDecoderCache"):
+        cache.update(k, k, 1)

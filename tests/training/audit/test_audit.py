@@ -95,6 +95,26 @@ def test_it_leaves_everything_as_it_was():
     assert report.left == {"2": "it runs inside the fuser"}
 
 
+def test_hooks_dtypes_and_gradient_buffers_come_back():
+    model = small("mixtral")
+    model.register_buffer("expanded", torch.arange(8).expand(2, -1))
+    train(model)
+    grad, before = model.lm_head.weight.grad, copy.deepcopy(model.state_dict())
+    values = grad.clone()
+
+    def step():
+        model.bfloat16()(TOKENS, labels=TOKENS, output_hidden_states=True).loss.backward()
+        model.requires_grad_(False)
+        grad.zero_()
+
+    mx.audit(model, step)
+    assert len(model(TOKENS, output_hidden_states=True).hidden_states) == 2
+    assert_same([model.state_dict(), model.lm_head.weight.grad], [before, values])
+    assert all(parameter.requires_grad for parameter in model.parameters())
+    with pytest.raises(ValueError, match="closure"):
+        mx.audit(model, lambda: torch.optim.AdamW(model.parameters()).step(lambda: train(model)))
+
+
 @pytest.mark.parametrize("family", ["llama", "gpt_oss"])
 def test_conversion_fusion_and_compilation_change_no_figure(family):
     model = small(family)
@@ -125,12 +145,12 @@ def test_it_suggests_the_layer_whose_products_cancel():
     assert [layer.converted for layer in mx.explain(model).layers] == [True, False]
 
 
-def test_a_layer_that_would_run_slower_is_suggested(monkeypatch):
+def test_a_layer_that_would_run_slower_is_listed_apart(monkeypatch):
     monkeypatch.setattr(run, "_TIMED_DEVICES", ("cpu",))
     model = nn.Sequential(nn.Linear(32, 32))
     report = mx.audit(model, lambda: model(torch.randn(32, 32)).square().sum().backward())
     assert all(0 < row.speedup < 1 for row in report.gemms)
-    assert report.skip == {"mxfp8": ["0"]}
+    assert (report.skip, report.slower) == ({"mxfp8": []}, {"mxfp8": ["0"]})
 
 
 def test_an_overflow_is_reported_in_valid_json():
