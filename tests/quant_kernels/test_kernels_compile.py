@@ -9,7 +9,30 @@ from tests.quant_kernels.kernel_cases import SCHEMES, routes
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("key", SCHEMES)
+def on_targets(names, common):
+    """Common variants, which cover every kernel, compile for each target. The others take turns."""
+    return [
+        pytest.param(
+            target, name, marks=[pytest.mark.exhaustive] * is_extra, id=f"sm_{target}-{name}"
+        )
+        for index, name in enumerate(names)
+        for turn, target in enumerate((90, 100, 120))
+        for is_extra in [name not in common and index % 3 != turn]
+    ]
+
+
+COMMON_SCHEMES = {
+    "mxfp8,1x32,rceil,32,swizzled",
+    "mxfp4,1x32,rceil,32,swizzled",
+    "nvfp4,1x16,exact,32,swizzled",
+    "float8_e4m3,1x0,rceil,128",
+}
+FIRST_OF_EACH_KIND = {case[0]: name for name, case in reversed(fused_cases.CASES.items())}.values()
+
+
+@pytest.mark.parametrize(
+    ("compiled", "key"), on_targets(SCHEMES, COMMON_SCHEMES), indirect=["compiled"]
+)
 def test_cast_and_decode_compile(compiled, key):
     from mxtensor.quant_kernels import gpu
 
@@ -20,7 +43,9 @@ def test_cast_and_decode_compile(compiled, key):
     assert {kernel.name for kernel in compiled} >= {"cast_kernel", "decode_kernel"}
 
 
-@pytest.mark.parametrize("name", fused_cases.CASES)
+@pytest.mark.parametrize(
+    ("compiled", "name"), on_targets(fused_cases.CASES, FIRST_OF_EACH_KIND), indirect=["compiled"]
+)
 def test_fused_kernels_compile(compiled, name):
     from mxtensor.quant_kernels import gpu
 
@@ -28,16 +53,20 @@ def test_fused_kernels_compile(compiled, name):
     assert compiled
 
 
-def test_grouped_kernels_compile(compiled):
+@pytest.mark.parametrize(
+    ("compiled", "key"), on_targets(grouped_cases.KEYS, COMMON_SCHEMES), indirect=["compiled"]
+)
+def test_grouped_kernels_compile(compiled, key):
     from mxtensor.quant_kernels import gpu
 
     groups, seed = grouped_cases.uneven("cpu"), torch.zeros(1, dtype=torch.int64)
     x = torch.empty(256, 512, dtype=torch.bfloat16)
-    for index, key in enumerate(grouped_cases.KEYS):
-        gpu.grouped_cast(x, groups, SCHEMES[key].unswizzled, True, True, index % 2 == 1, seed)
+    stacked = grouped_cases.KEYS.index(key) % 2 == 1
+    gpu.grouped_cast(x, groups, SCHEMES[key].unswizzled, True, True, stacked, seed)
     gpu.clear_tail(gpu.grouped_product(x, x.new_empty(3, 128, 512), groups), groups)
     gpu.grouped_product(x, x, groups)
-    names = {"grouped_amax", "grouped_cast", "grouped_product", "clear_tail"}
+    names = {"grouped_cast", "grouped_product", "clear_tail"}
+    names |= {"grouped_amax"} if SCHEMES[key].outer_block else set()
     assert {kernel.name.removesuffix("_kernel") for kernel in compiled} == names
 
 
