@@ -1,5 +1,6 @@
 """Every snippet in the manual runs, and every link leads somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -106,7 +107,8 @@ def test_the_torchrun_script_learns(tmp_path):
     ]
     ranks = f"--nproc-per-node={min(torch.cuda.device_count(), 2) or 2}"
     command = [*launcher, ranks, tmp_path / "train.py", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=600)
+    checkout = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), *sys.path])}
+    done = subprocess.run(command, env=checkout, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     first, _, last = map(float, re.findall(r"loss ([\d.]+)", done.stdout))
     assert last < first - 0.1

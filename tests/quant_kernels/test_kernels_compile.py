@@ -10,14 +10,16 @@ pytest.importorskip("triton")
 
 
 def on_targets(names, common):
-    """Common variants, which cover every kernel, compile for each target. The others take turns."""
+    """The common variants cover every kernel. The others take minutes more."""
     return [
         pytest.param(
-            target, name, marks=[pytest.mark.exhaustive] * is_extra, id=f"sm_{target}-{name}"
+            target,
+            name,
+            marks=[] if name in common else pytest.mark.exhaustive,
+            id=f"sm_{target}-{name}",
         )
-        for index, name in enumerate(names)
-        for turn, target in enumerate((90, 100, 120))
-        for is_extra in [name not in common and index % 3 != turn]
+        for name in names
+        for target in (90, 100, 120)
     ]
 
 
