@@ -3,9 +3,11 @@
 import argparse
 import copy
 import json
+from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import mxtensor as mx
@@ -24,30 +26,39 @@ def settings() -> list[tuple[str, str, str | None]]:
     return [*modes, ("mxfp8", "search", "mxfp8"), ("mxfp4", "search", "mxfp8")]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.perplexity", description=__doc__)
+def options_parser(prog: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog=prog, description=description)
     parser.add_argument("models", nargs="*", default=MODELS)
     parser.add_argument("--tokens", type=int, default=4096)
-    options = parser.parse_args()
+    return parser
+
+
+def model_and_windows(name: str, tokens: int) -> tuple[Any, list[Tensor]]:
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    return model, perplexity.windows(model, tokenizer, perplexity.default_text(), tokens)
+
+
+def figures(found: list[Tensor], exact: list[Tensor], windows: list[Tensor]) -> tuple[float, float]:
+    """The perplexity of the predictions found, and their mean divergence from the exact ones."""
+    divergences = [
+        F.kl_div(ours, theirs, log_target=True, reduction="none").sum(1)
+        for ours, theirs in zip(found, exact, strict=True)
+    ]
+    return perplexity.perplexity(iter(found), windows), torch.cat(divergences).mean().item()
+
+
+def main() -> None:
+    options = options_parser("python -m benchmarks.perplexity", __doc__).parse_args()
     for name in options.models:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-        model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        tokenizer = AutoTokenizer.from_pretrained(name)
-        windows = perplexity.windows(model, tokenizer, perplexity.default_text(), options.tokens)
+        model, windows = model_and_windows(name, options.tokens)
         exact = list(perplexity.predictions(model, windows))
         print(json.dumps([name, "fp32", perplexity.perplexity(iter(exact), windows)]))
         for format, mode, activations in settings():
             packed = mx.quantize_weights(copy.deepcopy(model), format, activations, scale_mode=mode)
-            found = list(perplexity.predictions(packed, windows))
-            divergences = [
-                F.kl_div(ours, theirs, log_target=True, reduction="none").sum(1)
-                for ours, theirs in zip(found, exact, strict=True)
-            ]
-            figures = (
-                perplexity.perplexity(iter(found), windows),
-                torch.cat(divergences).mean().item(),
-            )
-            print(json.dumps([name, format, mode, activations, *figures]), flush=True)
+            measured = figures(list(perplexity.predictions(packed, windows)), exact, windows)
+            print(json.dumps([name, format, mode, activations, *measured]), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import DeviceFacts, device_facts
-from mxtensor.dispatch.operands import FEW_ROWS, Gemm, Operand, TensorSpec
+from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec, has_many_rows
 from mxtensor.quant_kernels.operators import define_operator, runs_directly
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import parse_scheme
@@ -83,7 +83,7 @@ def _kind(operand: Operand, batch: int) -> tuple[Any, ...]:
     matrix, transposed = operand
     if isinstance(matrix, Packed):
         return matrix.scheme, not transposed or (matrix.transposable and batch == 1)
-    return None, True, False, operand.shape(batch)[0] > FEW_ROWS
+    return None, True, False, has_many_rows(operand.shape(batch)[0])
 
 
 @functools.cache

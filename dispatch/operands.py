@@ -18,6 +18,11 @@ Matrix = Packed | Tensor
 FEW_ROWS = 64
 
 
+def has_many_rows(rows: int, matrices: int = 1) -> bool:
+    """For each of the matrices that they are multiplied by, on average."""
+    return rows > FEW_ROWS * matrices
+
+
 @dataclass(frozen=True, kw_only=True)
 class TensorSpec:
     """An operand without its data. A plain tensor has no `format`.

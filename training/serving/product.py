@@ -9,7 +9,7 @@ from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
 from mxtensor.dispatch.grouped_matmul import grouped_matmul
 from mxtensor.dispatch.matmul import OPERAND_SCHEMA, flatten_operand, matmul, unflatten_operands
-from mxtensor.dispatch.operands import FEW_ROWS, Matrix, Operand, TensorSpec
+from mxtensor.dispatch.operands import Matrix, Operand, TensorSpec, has_many_rows
 from mxtensor.dispatch.tensor_ops.views import stored_as
 from mxtensor.quant_kernels import operators
 from mxtensor.quant_kernels.grouped_operators import GROUPS_SCHEMA
@@ -75,9 +75,10 @@ def _run(*args: Any) -> Tensor:
     groups = None if layout[0] is None else Groups(*layout)
     operands: tuple[Matrix, Matrix] = x, weight
     if casts_input and isinstance(weight, Packed):
-        many = len(x) > FEW_ROWS * (groups.number if groups else 1) or backend == "cublas"
-        scheme = fp8_scheme(weight.scheme, x.device, x.dtype, groups is not None, backend)
-        if many and scheme is not None:
+        scheme = None
+        if has_many_rows(len(x), groups.number if groups else 1) or backend == "cublas":
+            scheme = fp8_scheme(weight.scheme, x.device, x.dtype, groups is not None, backend)
+        if scheme is not None:
             operands = operators.cast_rows(x, scheme), _recast(weight, scheme)
         else:
             operands = operators.decode(operators.cast_rows(x, _MXFP8), x.dtype), weight

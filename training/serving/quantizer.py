@@ -185,8 +185,7 @@ class MXQuantizer(HfQuantizer):
 
 def _slot(model: nn.Module, key: str) -> Slot:
     path, _, name = key.rpartition(".")
-    module = model.get_submodule(path)
-    return Slot(module, name, getattr(module, name), layers.axes_of(module).get(name))
+    return Slot.of(model.get_submodule(path), name)
 
 
 class _PackOnArrival(ConversionOps):

@@ -32,6 +32,10 @@ class Slot(NamedTuple):
     value: Tensor
     axis: int | None
 
+    @classmethod
+    def of(cls, module: nn.Module, name: str) -> "Slot":
+        return cls(module, name, getattr(module, name), layers.axes_of(module).get(name))
+
 
 def slots_of(model: nn.Module) -> dict[str, Slot]:
     slots = {}
@@ -45,7 +49,7 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
                 f"{key!r} is sharded, or is not a parameter or buffer; use torch.save or "
                 "torch.distributed.checkpoint for this model"
             )
-        slots[key] = Slot(module, name, getattr(module, name), layers.axes_of(module).get(name))
+        slots[key] = Slot.of(module, name)
     return slots
 
 
@@ -91,10 +95,9 @@ def _parts(key: str, slot: Slot) -> dict[str, Tensor]:
 
 def _packing(slot: Slot) -> Packing:
     state, format = state_of(slot.module), getattr(slot.value, "format", "")
-    is_current = isinstance(state, PackedState) and state.packing.format == format
-    return (
-        state.packing if is_current and isinstance(state, PackedState) else Packing(format=format)
-    )
+    if isinstance(state, PackedState) and state.packing.format == format:
+        return state.packing
+    return Packing(format=format)
 
 
 def _config(
