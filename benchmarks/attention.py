@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import mxtensor as mx
-from benchmarks.measure import Row, checked_error, milliseconds
+from benchmarks.measure import Row, captured, checked_error, milliseconds
 
 Attend = Callable[[], Tensor]
 
@@ -63,11 +63,13 @@ def _decode(q: Tensor, k: Tensor, v: Tensor) -> Iterator[Row]:
         name = format + (f", pages of {page_size}" if page_size else "")
         works[name] = functools.partial(mx.attention, q, cache)
         memory[name] = cache.nbytes / (k.nbytes + v.nbytes)
-        want = F.scaled_dot_product_attention(stacked.float(), *cache.dequantize()).view(q.shape)
-        checked_error(name, [works[name]()], [want], _ERROR_LIMIT)
+        want = F.scaled_dot_product_attention(stacked.float(), *cache.dequantize())
+        checked_error(name, [works[name]()], [want.reshape(q.shape)], _ERROR_LIMIT)
     yield from _rows("decode", works, memory, repeats=20)
     if q.is_cuda:
-        replays = {name: _captured(work) for name, work in works.items()}
+        replays = {name: captured(work) for name, work in works.items()}
+        for name, replay in replays.items():
+            checked_error(f"the replay of {name}", [replay()], [works[name]()], _ERROR_LIMIT)
         yield from _rows("decode, CUDA graph", replays, memory, repeats=20)
 
 
@@ -79,19 +81,6 @@ def _prefill(q: Tensor, k: Tensor, v: Tensor) -> Iterator[Row]:
         want = F.scaled_dot_product_attention(*rounded, is_causal=True, enable_gqa=True)
         checked_error(format, [works[format]()], [want], _ERROR_LIMIT)
     yield from _rows("causal prefill", works, {}, repeats=7)
-
-
-def _captured(work: Attend) -> Attend:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        out = work()
-
-    def replay() -> Tensor:
-        graph.replay()
-        return out
-
-    checked_error("a replay", [replay()], [work()], _ERROR_LIMIT)
-    return replay
 
 
 def _rows(

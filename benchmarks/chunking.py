@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from benchmarks.cost_model import LAYERS, TENSOR_PARALLEL, TOKENS
-from benchmarks.measure import Row, checked_error, milliseconds
+from benchmarks.measure import Row, captured, checked_error, milliseconds
 from mxtensor.distributed import FusedConfig
 from mxtensor.quant_kernels.operators import cast_rows
 from mxtensor.training.parallel import strategies
+from mxtensor.training.parallel.lanes import Lanes
 from mxtensor.training.parallel.split import Split, parts_of
 from mxtensor.training.recipes import Recipe
 from mxtensor.training.state import LayerState
@@ -48,7 +49,7 @@ def works(tokens: int, k: int, n: int, gathers: bool, device: torch.device) -> d
     link = _Delivered([split.stacked(part).contiguous() for part in inboxes])
     group = SimpleNamespace(rank=lambda: 0)
     workspace: Any = SimpleNamespace(
-        _group=group, _link=link, _device=device, _config=FusedConfig()
+        _group=group, _link=link, _lanes=Lanes(device), _device=device, _config=FusedConfig()
     )
     own = cast_rows(split.shard(x, 0), plan.input) if gathers else a
     job = strategies.Job(own, b, None, dtype, "auto", "forward", True, split, workspace)
@@ -67,10 +68,13 @@ def run() -> Iterator[Row]:
     for name, (k, n, gathers) in LAYERS.items():
         pair = works(TOKENS, k, n, gathers, torch.device("cuda", torch.cuda.current_device()))
         checked_error(name, [torch.cat(pair["chunked"]())], [pair["whole"]()], 1e-2)
-        times = milliseconds(pair, repeats=10)
-        yield {
-            "layer": name,
-            "whole us": round(times["whole"] * 1000),
-            "chunked us": round(times["chunked"] * 1000),
-            "cost": round(times["chunked"] / times["whole"] - 1, 3),
-        }
+        replays = {name: captured(work) for name, work in pair.items()}
+        for launch, contenders in ("CUDA graph", replays), ("eager", pair):
+            times = milliseconds(contenders, repeats=10, rounds=10)
+            yield {
+                "layer": name,
+                "launch": launch,
+                "whole us": round(times["whole"] * 1000),
+                "chunked us": round(times["chunked"] * 1000),
+                "cost": round(times["chunked"] / times["whole"] - 1, 3),
+            }

@@ -45,7 +45,16 @@ def step(multiply: Callable[..., Tensor], tensors: list[Tensor], offsets: Tensor
     return [y.detach(), *torch.autograd.grad(y, [x, up, down], grad)]
 
 
+def _spare_torchao_duplicates() -> None:
+    """Its cast's loops hold no dot to pipeline, so their depth only doubles a long compilation."""
+    from torchao.prototype.moe_training.kernels import jagged_float8_scales
+
+    configs = jagged_float8_scales.kernel_configs_2D_dual
+    configs[:] = [config for config in configs if config.num_stages == 2]
+
+
 def run() -> Iterator[Row]:
+    _spare_torchao_duplicates()
     for size, (experts, hidden, inner, tokens) in SIZES.items():
         with torch.device("cuda"):
             tensors = operands(experts, hidden, inner, tokens)

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from rich import box
@@ -11,6 +12,7 @@ from torch import Tensor
 
 Row = dict[str, object]
 Work = Callable[[], object]
+Result = TypeVar("Result")
 
 
 def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 4) -> dict[str, float]:
@@ -27,6 +29,20 @@ def milliseconds(works: Mapping[str, Work], repeats: int, rounds: int = 4) -> di
             torch.cuda.synchronize()
             times[name] += map(torch.cuda.Event.elapsed_time, marks, marks[1:])
     return {name: statistics.median(samples) for name, samples in times.items()}
+
+
+def captured(work: Callable[[], Result]) -> Callable[[], Result]:
+    """A replay of the work from a CUDA graph, which takes the host out of its time."""
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work()
+
+    def replay() -> Result:
+        graph.replay()
+        return result
+
+    return replay
 
 
 def print_table(title: str, rows: list[Row]) -> None:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import mxtensor as mx
-from benchmarks.measure import Row, checked_error, milliseconds
+from benchmarks.measure import Row, captured, checked_error, milliseconds
 
 CONTENDERS = {
     "mxfp8": ("mxfp8", None),
@@ -48,13 +48,8 @@ def works(
 def run() -> Iterator[Row]:
     for features, outputs in (4096, 14336), (14336, 4096):
         for tokens in 1, 16, 64, 4096:
-            eager, graphs = works(features, outputs, tokens, _COPIES, torch.device("cuda")), {}
-            for name, work in eager.items():
-                work()
-                graphs[name] = torch.cuda.CUDAGraph()
-                with torch.cuda.graph(graphs[name]):
-                    work()
-            times = milliseconds({name: graph.replay for name, graph in graphs.items()}, repeats=10)
+            eager = works(features, outputs, tokens, _COPIES, torch.device("cuda"))
+            times = milliseconds({name: captured(work) for name, work in eager.items()}, repeats=10)
             row: Row = {"weight": f"{outputs} x {features}", "tokens": tokens}
             row["bf16 us"] = round(times["bf16"] * 1000 / _COPIES, 1)
             yield row | {name: round(times["bf16"] / times[name], 2) for name in CONTENDERS}

@@ -196,7 +196,8 @@ def attend(
         parts = [part.contiguous() for part in parts]
         strides = heads * page_size, page_size, 1
     page = 0 if page_table is None or page_table.shape[1] == 1 else page_size
-    tile, blocks = attention_tiles.main(size, queries)
+    bits = scheme.format.element.bits
+    tile, blocks = attention_tiles.main(size, queries, bits)
     programs = batch * heads * ceil_div(queries, tile.rows // blocks)
     splits = attention_tiles.splits(query.device, tile, programs, tokens)
 
@@ -205,7 +206,6 @@ def attend(
     bias_strides = (0,) * 4 if bias is None else bias.expand(*query.shape[:3], tokens).stride()
     sizes: Any = heads, queries, query_tokens, tokens, splits, pages
     sizes += 0 if table is None else table.shape[1], *strides, *bias_strides, float(scale)
-    bits = scheme.format.element.bits
     launch(
         attention_kernel,
         programs * splits,

@@ -31,7 +31,7 @@ def test_the_demo_runs_sharded_under_torchrun(device):
     assert " ".join(done.stdout.split()).count("sharded over 2 ranks") == 1
     plain, converted = map(float, re.findall(r"(?:bf16|mxfp8) +(\d+\.\d+) ", done.stdout))
     assert converted == pytest.approx(plain, rel=0.05)
-    assert device == "cuda" or converted < 4
+    assert converted < 4
 
 
 def test_info_lists_the_device_and_each_recipes_backend(capsys, pretend):

@@ -37,9 +37,9 @@ _HELD_OUT_BATCHES = 8
 
 
 def run(console: Console, device: torch.device, path: Path | None, recipe: str, steps: int) -> None:
-    size = _LARGE if device.type == "cuda" else _SMALL
-    texts = text.load(path, size.context)
     with joined(device) as ranks:
+        size = _LARGE if device.type == "cuda" and not ranks.through_host else _SMALL
+        texts = text.load(path, size.context)
         console.quiet = ranks.rank > 0
         source = path or "the Python standard library"
         sharded = f", sharded over {ranks.world} ranks" * (ranks.mesh is not None)

@@ -18,6 +18,8 @@ class Ranks(NamedTuple):
     rank: int = 0
     world: int = 1
     mesh: DeviceMesh | None = None
+    through_host: bool = False
+    """Whether tensors travel through the host's memory, which suits only a small model."""
 
     def shard(self, model: ByteLlama, is_converted: bool) -> None:
         if self.mesh is None:
@@ -49,6 +51,8 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     dist.init_process_group(backend)
     try:
         world = dist.get_world_size()
-        yield Ranks(dist.get_rank(), world, init_device_mesh(device.type, (world,)))
+        yield Ranks(
+            dist.get_rank(), world, init_device_mesh(device.type, (world,)), backend == "gloo"
+        )
     finally:
         dist.destroy_process_group()

@@ -46,14 +46,16 @@ class Split(NamedTuple):
     def shard_shape(self, whole: Sequence[int]) -> list[int]:
         return [n // self.world if axis == self.axis else n for axis, n in enumerate(whole)]
 
-    def take(self, whole: Matrix, rank: int) -> Matrix:
-        """`shard`, for a packed matrix too."""
+    def shards(self, whole: Matrix) -> list[Matrix]:
+        """Every rank's `shard`, of a packed matrix too."""
         if isinstance(whole, Tensor):
-            return self.shard(whole, rank)
-        parts = parts_of(whole)
-        cut = self._parts_cut(whole.scheme)
-        parts[:cut] = [self.shard(part, rank) for part in parts[:cut]]
-        return self._packed(parts, whole.scheme, self.shard_shape(shape_of(whole))[1])
+            return list(self.stacked(whole).unbind())
+        parts, cut = parts_of(whole), self._parts_cut(whole.scheme)
+        length = self.shard_shape(shape_of(whole))[1]
+        return [
+            self._packed([*own, *parts[cut:]], whole.scheme, length)
+            for own in zip(*(self.stacked(part).unbind() for part in parts[:cut]), strict=True)
+        ]
 
     def join(self, like: Matrix, stacks: Sequence[Tensor]) -> Matrix:
         """From each rank's `parts_of` a shard. Scales that span ranks must be the same on all."""

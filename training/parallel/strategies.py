@@ -3,7 +3,7 @@
 All compute `a @ b.T + bias`. Each starts its transfers, and returns the function that finishes.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -89,9 +89,12 @@ def gather_a(job: Job) -> Pending:
     stacks = transfers.gather_parts(job.a, job.workspace._group)
     if job.joins:
         return lambda: job.multiply(job.split.join(job.a, stacks()), job.b, job.dtype, job.bias)
-    return lambda: _shard_by_shard(
-        job, enumerate(from_parts(job.a, parts) for parts in zip(*stacks(), strict=True))
-    )
+
+    def finish() -> Tensor:
+        shards = [from_parts(job.a, parts) for parts in zip(*stacks(), strict=True)]
+        return _shard_by_shard(job, range(len(shards)), shards.__getitem__)
+
+    return finish
 
 
 def gather_b(job: Job) -> Pending:
@@ -124,30 +127,35 @@ def gather_a_pipelined(job: Job) -> Pending:
             for index, part in enumerate(parts):
                 link.send(peer, index, part)
 
-    def arrivals() -> Iterator[tuple[int, Matrix]]:
-        yield job.rank, job.a
-        for peer in job.peers(-1):
-            link.wait_for(peer)
-            yield peer, from_parts(job.a, [inbox[peer] for inbox in inboxes])
-        link.close()
+    def arrival(rank: int) -> Matrix:
+        if rank == job.rank:
+            return job.a
+        link.wait_for(rank)
+        return from_parts(job.a, [inbox[rank] for inbox in inboxes])
 
-    return lambda: _shard_by_shard(job, arrivals())
+    def finish() -> Tensor:
+        product = _shard_by_shard(job, [job.rank, *job.peers(-1)], arrival)
+        link.close()
+        return product
+
+    return finish
 
 
 def reduce_scatter_pipelined(job: Job) -> Pending:
-    link, split = job.workspace._link, job.split
-
-    def partial_for(rank: int, out: Tensor | None = None) -> Tensor:
-        operands = [job.a, job.b]
-        operands[split.axis] = split._replace(axis=0).take(operands[split.axis], rank)
-        return job.multiply(operands[0], operands[1], job.sum_dtype, out=out)
-
-    whole = torch.empty(job.shape, dtype=job.sum_dtype, device="meta")
+    link, split, dtype = job.workspace._link, job.split, job.sum_dtype
+    whole = torch.empty(job.shape, dtype=dtype, device="meta")
     with transfers.recorded("reduce_scatter", link.name, whole):
-        (inbox,) = job.open([split.shard(whole, 0)])
-    for peer in job.peers(1):
-        link.send(peer, 0, partial_for(peer))
-    partial_for(job.rank, inbox[job.rank])
+        (inbox,) = job.open([torch.empty(split.shard_shape(job.shape), dtype=dtype, device="meta")])
+    chunks = split._replace(axis=0).shards(job.b if split.axis else job.a)
+
+    def contribute(rank: int) -> None:
+        a, b = (job.a, chunks[rank]) if split.axis else (chunks[rank], job.b)
+        if rank == job.rank:
+            job.multiply(a, b, dtype, out=inbox[rank])
+        else:
+            link.send(rank, 0, job.multiply(a, b, dtype))
+
+    job.workspace._lanes.run(contribute, [*job.peers(1), job.rank])
 
     def finish() -> Tensor:
         for peer in job.peers(-1):
@@ -210,19 +218,24 @@ def _spread(
     return finish
 
 
-def _shard_by_shard(job: Job, shards: Iterable[tuple[int, Matrix]]) -> Tensor:
+def _shard_by_shard(job: Job, ranks: Sequence[int], shard_of: Callable[[int], Matrix]) -> Tensor:
     """One GEMM for each rank's shard of `a`."""
     split = job.split
     if split.axis == 0:
         whole = job.empty(split.whole_shape(job.shape))
-        for rank, shard in shards:
-            if split.outer == 1:
-                job.multiply(shard, job.b, job.dtype, job.bias, out=split.shard(whole, rank))
+        places = split.stacked(whole) if split.outer == 1 else None
+
+        def fill(rank: int) -> None:
+            operands = shard_of(rank), job.b, job.dtype, job.bias
+            if places is None:
+                split.put(whole, rank, job.multiply(*operands))
             else:
-                split.put(whole, rank, job.multiply(shard, job.b, job.dtype, job.bias))
+                job.multiply(*operands, out=places[rank])
+
+        job.workspace._lanes.run(fill, ranks)
         return whole
-    wide = torch.promote_types(job.dtype, torch.float32)
-    terms = (job.multiply(shard, split.take(job.b, rank), wide) for rank, shard in shards)
+    wide, columns = torch.promote_types(job.dtype, torch.float32), split.shards(job.b)
+    terms = (job.multiply(shard_of(rank), columns[rank], wide) for rank in ranks)
     total = next(terms)
     for term in terms:
         total += term

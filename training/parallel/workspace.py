@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from mxtensor.quant_kernels.formats import check_choice
 from mxtensor.training.parallel import links, transfers
+from mxtensor.training.parallel.lanes import Lanes
 from mxtensor.training.parallel.later import resumable
 from mxtensor.training.parallel.transfers import Pending
 
@@ -44,7 +45,7 @@ _DEFAULT_CONFIG = FusedConfig()
 
 
 class FusedWorkspace:
-    """The buffers and stream that calls on one group, config and device reuse.
+    """The buffers and streams that calls on one group, config and device reuse.
 
     Every rank of the group must make it together; they compare their settings. It grows to fit
     the largest call. By default, `device` is the current CUDA device, or else the CPU.
@@ -64,7 +65,7 @@ class FusedWorkspace:
         self._device = torch.empty(0, device=default if device is None else device).device
         check_device("FusedWorkspace", self._device)
         _compare_settings(group, self._device, f"{self._config} on {self._device.type}")
-        self._link = links.link_for(self._device)
+        self._link, self._lanes = links.link_for(self._device), Lanes(self._device)
         self._unfinished: Callable[[], object] | None = None
         self._number = next(_numbers)
         _by_number[self._number] = self

@@ -83,6 +83,7 @@ class MXQuantizer(HfQuantizer):
         self.batches: dict[nn.Module, list[nn.Module]] = {}
         self.values: dict[str, Tensor] = {}
         self.arrived: set[nn.Module] = set()
+        self.in_fp32: list[str] = []
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -129,6 +130,7 @@ class MXQuantizer(HfQuantizer):
                 self.values[key] = reading.checked_value(key, slot, parts[key])
             elif path in self.packings:
                 raise ValueError(f"the checkpoint in {str(paths[0].parent)!r} lacks {key!r}")
+        self.in_fp32 = list(model._get_dtype_plan(model.dtype))
         if not self.values:
             raise ValueError(f"{str(paths[0].parent)!r} has none of this model's tensors")
 
@@ -145,12 +147,12 @@ class MXQuantizer(HfQuantizer):
     def get_quantize_ops(self) -> Any:
         return _PackOnArrival(self)
 
-    def update_weight_conversions(self, weight_conversions: Any, model: Any) -> Any:
+    def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
         if not self.pre_quantized:
             return weight_conversions
         # One conversion takes every stored tensor and gives every value, for transformers to place.
-        first = next(iter(self.values))
-        return [WeightConverter("^.+$", first, [_AlreadyRead(self.values, model)], force_cpu=True)]
+        first, read = next(iter(self.values)), _AlreadyRead(self.values, self.in_fp32)
+        return [WeightConverter("^.+$", first, [read], force_cpu=True)]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.pre_quantized:
@@ -215,10 +217,10 @@ class _PackOnArrival(ConversionOps):
 
 
 class _AlreadyRead(ConversionOps):
-    def __init__(self, values: dict[str, Tensor], model: Any) -> None:
+    def __init__(self, values: dict[str, Tensor], in_fp32: list[str]) -> None:
         # With this attribute, transformers does not convert the stored tensors' dtypes.
         self.hf_quantizer, self.values = True, values
-        self.in_fp32 = list(model._get_dtype_plan(model.dtype))
+        self.in_fp32 = in_fp32
 
     def __deepcopy__(self, memo: Any) -> "_AlreadyRead":
         return self

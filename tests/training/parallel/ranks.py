@@ -13,7 +13,9 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-# Ranks are forked from a server that has paid for these imports once.
+# Ranks are forked from a server that has paid for these imports once. Beside a GPU they can't be,
+# since those imports wake CUDA.
+_START = "spawn" if torch.cuda.is_available() else "forkserver"
 multiprocessing.set_forkserver_preload(
     [
         "mxtensor",
@@ -36,7 +38,7 @@ def on_ranks(world=2, timeout=120):
             with tempfile.TemporaryDirectory() as folder:
                 job = size, f"{folder}/store", timeout, body.__module__, body.__name__, arguments
                 ranks = torch.multiprocessing.start_processes(
-                    _run, job, size, join=False, daemon=True, start_method="forkserver"
+                    _run, job, size, join=False, daemon=True, start_method=_START
                 )
                 while not ranks.join(1, grace_period=1):
                     if time.monotonic() > deadline:
