@@ -1,6 +1,7 @@
 """Pre-train one byte-level Llama-style model in each recipe, and compare held-out loss."""
 
 import argparse
+import gc
 import json
 import math
 import sysconfig
@@ -18,7 +19,7 @@ from mxtensor.training.cli.byte_llama import ByteLlama
 RUNS = [("bf16", 0), ("bf16", 1)] + [
     (recipe, 0) for recipe in ("mxfp8", "mxfp8_exact", "float8_rowwise", "mxfp4", "nvfp4")
 ]
-_POINTS, _HELD_OUT_BATCHES = 20, 8
+_POINTS, _HELD_OUT_BATCHES = 20, 16
 
 
 def standard_library() -> tuple[Tensor, Tensor]:
@@ -48,9 +49,21 @@ def curve(
         lambda step: min(20 * (step + 1) / steps, 0.5 + 0.5 * math.cos(math.pi * step / steps)),
     )
 
+    autocast = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)
+
+    def draw(source: Tensor, generator: torch.Generator) -> Tensor:
+        windows = text.windows(source, options.batch, options.context, generator)
+        return windows.to(device, non_blocking=True)
+
     def loss(source: Tensor, generator: torch.Generator) -> Tensor:
-        with torch.autocast(device.type, torch.bfloat16):
-            return model(text.windows(source, options.batch, options.context, generator).to(device))
+        with autocast:
+            return model(draw(source, generator))
+
+    if device.type == "cuda":
+        # The layers are so small that the GPU would mostly wait for the host.
+        gc.collect()  # The last run's graphs must not be freed during this capture.
+        with autocast:
+            torch.cuda.make_graphed_callables(model, (draw(texts[0], torch.Generator()),))
 
     batches, points = torch.Generator().manual_seed(seed), {}
     for step in range(1, steps + 1):
@@ -84,6 +97,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--out", type=Path, default=Path("convergence"), help="for .json and .png")
     options = parser.parse_args(arguments)
     texts = text.load(options.text, options.context) if options.text else standard_library()
+    print(f"{len(texts[0]):,} bytes to train on, {len(texts[1]):,} held out")
 
     curves, picture = {}, Figure((7, 4), layout="constrained")
     axes = picture.subplots(

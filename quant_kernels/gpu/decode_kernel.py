@@ -7,33 +7,12 @@ from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
 from mxtensor.quant_kernels.gpu.elements import decode as decode_elements
-from mxtensor.quant_kernels.gpu.elements import from_fp8, load_codes
+from mxtensor.quant_kernels.gpu.elements import load_codes
 from mxtensor.quant_kernels.gpu.launch import launch
-from mxtensor.quant_kernels.gpu.scales import decode_e8m0, scale_offsets, times_blocks
+from mxtensor.quant_kernels.gpu.scales import load_block_scales, times_blocks
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import ceil_div
-
-
-@triton.jit
-def load_block_scales(
-    pointer: tl.tensor,
-    row: tl.tensor,
-    left: tl.tensor,
-    rows: tl.tensor,
-    blocks: tl.tensor,
-    S: tl.constexpr,
-    C: tl.constexpr,
-) -> tl.tensor:
-    """In fp32, for a tile of `C` columns."""
-    block = left // S.block_columns + tl.arange(0, C // S.block_columns)
-    offsets = scale_offsets(row, block, blocks, S.swizzled)
-    scales = tl.load(pointer + offsets, (row < rows)[:, None] & (block < blocks)[None, :], 0)
-    if S.scale == "e8m0":
-        scales = decode_e8m0(scales.to(tl.int32))
-    elif S.scale == "e4m3":
-        scales = from_fp8(scales, MANTISSA_BITS=3)
-    return scales
 
 
 @triton.jit

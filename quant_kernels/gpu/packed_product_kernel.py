@@ -9,46 +9,11 @@ import triton.language as tl
 from torch import Tensor
 
 from mxtensor.quant_kernels.gpu import tiles
-from mxtensor.quant_kernels.gpu.decode_kernel import load_block_scales
-from mxtensor.quant_kernels.gpu.elements import decode, load_codes
 from mxtensor.quant_kernels.gpu.launch import launch
-from mxtensor.quant_kernels.gpu.scales import times_blocks
+from mxtensor.quant_kernels.gpu.packed_reads import load_tokens, load_weights
 from mxtensor.quant_kernels.gpu.spec import spec_of
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import ceil_div
-
-
-@triton.jit
-def _two_fp4(words: tl.tensor, NIBBLE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """This nibble of each half of the words, as bf16 values times 2^-126.
-
-    One product copies both nibbles to the sign's place and the exponent's, and a mask picks.
-    """
-    LOW: tl.constexpr = 4 * (NIBBLE % 2)
-    pair = (words >> 8 * (NIBBLE // 2) & 0x000F000F << LOW) * (0x1040 >> LOW) & 0x81C081C0
-    return _as_bf16(pair), _as_bf16(pair >> 16)
-
-
-@triton.jit
-def _as_bf16(bits: tl.tensor) -> tl.tensor:
-    return bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
-
-
-@triton.jit
-def _fp4_as_bf16(
-    pointer: tl.tensor, row: tl.tensor, left: tl.tensor, blocks: tl.tensor, C: tl.constexpr
-) -> tl.tensor:
-    """`blocks` counts runs of 32 elements."""
-    word = left // 32 * 4 + tl.arange(0, C // 8)
-    pointer = pointer.to(tl.pointer_type(tl.uint32)) + row[:, None] * (blocks * 4)
-    words = tl.load(pointer + word[None, :], (word < blocks * 4)[None, :], 0)
-    v0, v4 = _two_fp4(words, 0)
-    v1, v5 = _two_fp4(words, 1)
-    v2, v6 = _two_fp4(words, 2)
-    v3, v7 = _two_fp4(words, 3)
-    even, odd = tl.join(tl.join(v0, v4), tl.join(v2, v6)), tl.join(tl.join(v1, v5), tl.join(v3, v7))
-    lift = _as_bf16(tl.full((1, 1), (127 + 126) << 7, tl.uint32))
-    return tl.reshape(tl.join(even, odd), (row.shape[0], C)) * lift
 
 
 @triton.jit
@@ -85,14 +50,14 @@ def packed_product_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
     STAGES: tl.constexpr,
+    WARPS: tl.constexpr,
+    WHOLE: tl.constexpr,
 ) -> None:
+    """`WARPS` take a part of each step's columns each. If it is 1, they share out the rows."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
-    ELEMENT: tl.constexpr = S.element
     down = tl.cdiv(outputs, R)
-    output, part = tl.program_id(0) % down * R + tl.arange(0, R), tl.program_id(0) // down
-    split = part % splits
-    # Rows past the end repeat the last one, which spares the loop a mask.
-    row = tl.minimum(output, outputs - 1).to(tl.int64)
+    first_output, part = tl.program_id(0) % down * R, tl.program_id(0) // down
+    split, top = part % splits, first_output.to(tl.int64)
     if bounds_ptr is None:
         start, stop = 0, tokens
     else:
@@ -100,54 +65,69 @@ def packed_product_kernel(
         if group == count:
             return
         start, stop = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
-        row += group.to(tl.int64) * outputs
+        top += group.to(tl.int64) * outputs
     steps, rows = tl.cdiv(length, C), count.to(tl.int64) * outputs
-    for top in range(start, stop, M):
-        token = (top + tl.arange(0, M)).to(tl.int64)
-        total = tl.zeros((R, M), tl.float32)
+    for first in range(start, stop, M):
+        own_ptr = x_ptr + tl.cast(first, tl.int64) * stride
+        total = tl.zeros((R, M) if WARPS == 1 else (WARPS, R, M), tl.float32)
         for step in tl.range(
             split * steps // splits, (split + 1) * steps // splits, num_stages=STAGES
         ):
             left = step * C
-            column = left + tl.arange(0, C)
-            inside = (column < length)[:, None] & (token < stop)[None, :]
-            x = tl.load(x_ptr + column[:, None] + token[None, :] * stride, inside, 0)
-            scales = load_block_scales(scales_ptr, row, left, rows, blocks, S, C)
-            if ELEMENT.bits == 4 and tl.bfloat16 == DTYPE:
-                elements = _fp4_as_bf16(codes_ptr, row, left, width // 32, C)
-                weights = times_blocks(elements, scales.to(tl.bfloat16))
-            else:
-                codes = load_codes(codes_ptr, row, left, rows, width, C, ELEMENT.bits)
-                weights = times_blocks(decode(codes, ELEMENT), scales)
-                if tl.float16 == DTYPE:
-                    weights = tl.clamp(weights, -65504.0, 65504.0, tl.PropagateNan.ALL)
-            total = tl.dot(weights.to(DTYPE), x, total)
+            x = load_tokens(
+                own_ptr + left, stride, stop - first, length - left, S.element.bits, M, C, WARPS
+            )
+            weights = load_weights(
+                codes_ptr, scales_ptr, top, left, rows, width, blocks, S, DTYPE, R, C, WARPS, WHOLE
+            )
+            total = tl.dot(weights, x, total)
+        if WARPS > 1:
+            total = tl.sum(total, 0)
         if tensor_scale_ptr is not None:
             total *= tl.load(tensor_scale_ptr)
+        output, token = first_output + tl.arange(0, R), first + tl.arange(0, M)
         if bias_ptr is not None:
-            total += tl.load(bias_ptr + row, split == 0, 0).to(tl.float32)[:, None]
+            bias = tl.load(bias_ptr + top + tl.arange(0, R), (split == 0) & (output < outputs), 0)
+            total += bias.to(tl.float32)[:, None]
         place = (split * tokens.to(tl.int64) + token[None, :]) * outputs + output[:, None]
         tl.store(out_ptr + place, total, (output < outputs)[:, None] & (token < stop)[None, :])
+
+
+@triton.jit(do_not_specialize=["splits"])
+def sum_splits_kernel(
+    parts_ptr: tl.tensor, out_ptr: tl.tensor, size: tl.tensor, splits: tl.tensor, C: tl.constexpr
+) -> None:
+    """In a fixed order rather than by atomics, so that results repeat."""
+    index, total = tl.program_id(0).to(tl.int64) * C + tl.arange(0, C), tl.zeros((C,), tl.float32)
+    for first in range(0, splits, 8):
+        for offset in tl.static_range(8):
+            split = tl.cast(first + offset, tl.int64)
+            total += tl.load(parts_ptr + split * size + index, (index < size) & (split < splits), 0)
+    tl.store(out_ptr + index, total, index < size)
 
 
 def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, bounds: Tensor | None) -> Tensor:
     x, scheme = x if x.stride(1) == 1 else x.contiguous(), weight.scheme
     (tokens, length), count = x.shape, 1 if bounds is None else len(bounds) - 1
     outputs, busy = weight.rows // count, min(count, tokens)
-    tile, height = tiles.packed_product(ceil_div(tokens, count), scheme.format.element.bits)
+    tile, height, warps = tiles.packed_product(ceil_div(tokens, count), scheme, x.dtype)
     programs = busy * ceil_div(outputs, tile.rows)
-    splits = tiles.splits_of_sum(x.device, programs, ceil_div(length, tile.columns))
-    out = x.new_empty((splits, tokens, outputs), dtype=x.dtype if splits == 1 else torch.float32)
+    splits = tiles.splits_of_sum(x.device, tile, programs, ceil_div(length, tile.columns))
+    out = x.new_empty((tokens, outputs))
+    sums = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
     parts = weight.codes.contiguous(), weight.scales.contiguous(), weight.tensor_scale
     sizes = count, tokens, outputs, length, weight.width, scheme.blocks_in(weight.width), splits
-    constants = triton.next_power_of_2(count), height, tile.rows, tile.columns, tile.stages
+    constants = triton.next_power_of_2(count), height, tile.rows, tile.columns, tile.stages, warps
     launch(
         packed_product_kernel,
         programs * splits,
-        (x, *parts, None if bias is None else bias.contiguous(), bounds, out),
+        (x, *parts, None if bias is None else bias.contiguous(), bounds, sums),
         (x.stride(0), *sizes),
-        (spec_of(scheme), *constants),
+        (spec_of(scheme), *constants, outputs % tile.rows == 0 and length % tile.columns == 0),
         tile,
     )
-    # Summed in a fixed order rather than by atomics, so that results repeat.
-    return out.view(tokens, outputs) if splits == 1 else out.sum(0).to(x.dtype)
+    if splits > 1:
+        tile, size = tiles.SUM_SPLITS, out.numel()
+        programs = ceil_div(size, tile.columns)
+        launch(sum_splits_kernel, programs, (sums, out), (size, splits), (tile.columns,), tile)
+    return out

@@ -84,6 +84,32 @@ def scale_offsets(
 
 
 @triton.jit
+def decode_block_scales(scales: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    if S.scale == "e8m0":
+        scales = decode_e8m0(scales.to(tl.int32))
+    elif S.scale == "e4m3":
+        scales = from_fp8(scales, MANTISSA_BITS=3)
+    return scales
+
+
+@triton.jit
+def load_block_scales(
+    pointer: tl.tensor,
+    row: tl.tensor,
+    left: tl.tensor,
+    rows: tl.tensor,
+    blocks: tl.tensor,
+    S: tl.constexpr,
+    C: tl.constexpr,
+) -> tl.tensor:
+    """In fp32, for a tile of `C` columns."""
+    block = left // S.block_columns + tl.arange(0, C // S.block_columns)
+    offsets = scale_offsets(row, block, blocks, S.swizzled)
+    scales = tl.load(pointer + offsets, (row < rows)[:, None] & (block < blocks)[None, :], 0)
+    return decode_block_scales(scales, S)
+
+
+@triton.jit
 def times_blocks(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
     COUNT: tl.constexpr = factors.shape[1]
     if COUNT == 1:

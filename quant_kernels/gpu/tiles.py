@@ -34,6 +34,7 @@ TRANSPOSING_DECODE = Tile(64, 128, 4)
 HADAMARD = Tile(16, 256, 4)
 EVALUATE = Tile(8, 256, 4)
 GROUPED_PRODUCT = Tile(128, 128, 8)
+SUM_SPLITS = Tile(1, 512, 4)
 
 # By the directions written (rowwise, columnwise), then by what one scale covers: a row or more,
 # a short block, or 128 elements.
@@ -99,16 +100,23 @@ def rotary(half: int) -> Tile:
     return Tile(max(1024 // columns, 1), columns, 4, contracts=False)
 
 
-def packed_product(tokens: int, bits: int) -> tuple[Tile, int]:
-    """A tile of weights, and the tokens that meet it at once. Not yet tuned on a card."""
-    height = min(max(_power_of_two(tokens), 16), 64)
-    return Tile(64, 256 if bits == 4 and height == 16 else 128, 4, stages=4), height
+def packed_product(tokens: int, scheme: Scheme, dtype: torch.dtype) -> tuple[Tile, int, int]:
+    """A tile of weights, the tokens that meet it at once, and the warps that share its sum.
+
+    FP4 is bound by its decoding, which many small programs hide best. But each of them reads all
+    the tokens, so that pays only for a few.
+    """
+    bits = scheme.format.element.bits
+    if tokens <= 4 and bits == 4 and dtype == torch.bfloat16 and not scheme.swizzled:
+        return Tile(16, 512, 4, registers=72), 8, 4
+    if tokens <= 16:
+        return Tile(64, 256, 4, stages=4 if bits == 4 else 3, registers=255), 16, 1
+    return Tile(128, 128, 4, stages=4, registers=255), min(_power_of_two(tokens), 64), 1
 
 
-def splits_of_sum(device: torch.device, programs: int, steps: int) -> int:
-    """Into how many parts to cut a sum of `steps`, so that no processor is left idle."""
-    processors = _processors(device)[0]
-    return 1 if programs >= processors else max(min(2 * processors // programs, steps // 4), 1)
+def splits_of_sum(device: torch.device, tile: Tile, programs: int, steps: int) -> int:
+    """Into how many parts to cut a sum of `steps`, so that the programs fill the card once."""
+    return max(min(resident_programs(device, tile) // programs, steps // 4), 1)
 
 
 def is_small(rows: int, columns: int) -> bool:

@@ -76,7 +76,7 @@ def patch_bf16():
         multiply(self, widened(a), widened(b)), a.dtype
     )
     builder.get_bf16 = lambda self, value: narrowed(
-        handle(np.array([value]), tl.float32), tl.bfloat16
+        handle(np.array([value], np.float32), tl.float32), tl.bfloat16
     )
 
 

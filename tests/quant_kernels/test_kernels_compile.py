@@ -77,9 +77,9 @@ def test_the_decoding_gemm_compiles(compiled):
 
     for name in packed_cases.CASES:
         gpu.packed_product(*packed_cases.operands(name, "cpu"))
-    assert [kernel.name for kernel in compiled] == ["packed_product_kernel"] * len(
-        packed_cases.CASES
-    )
+    names = [kernel.name for kernel in compiled]
+    assert names.count("packed_product_kernel") == len(packed_cases.CASES)
+    assert "sum_splits_kernel" in names
 
 
 def test_the_other_variants_compile(compiled):

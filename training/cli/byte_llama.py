@@ -42,7 +42,7 @@ class ByteLlama(nn.Module):
     def forward(self, window: Tensor) -> Tensor:
         """The loss of predicting each byte of the windows from those before it."""
         x = self.embedding(window[:, :-1])
-        rates = 10000 ** (-torch.arange(0, self.head_size, 2, device=x.device) / self.head_size)
+        rates = torch.logspace(0, -4, self.head_size // 2 + 1, device=x.device)[:-1]
         angles = torch.arange(x.shape[1], device=x.device)[:, None, None] * rates
         cos = torch.cat([angles.cos(), angles.cos()], -1).to(x.dtype)
         sin = torch.cat([-angles.sin(), angles.sin()], -1).to(x.dtype)

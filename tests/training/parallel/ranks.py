@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import faulthandler
 import functools
 import importlib
 import multiprocessing
@@ -28,7 +29,7 @@ multiprocessing.set_forkserver_preload(
 )
 
 
-def on_ranks(world=2, timeout=120):
+def on_ranks(world=2, timeout=120, backend="gloo"):
     """A `world` parameter of the test overrides the number of ranks."""
 
     def decorate(body):
@@ -36,7 +37,8 @@ def on_ranks(world=2, timeout=120):
         def test(**arguments):
             size, deadline = arguments.get("world", world), time.monotonic() + 300
             with tempfile.TemporaryDirectory() as folder:
-                job = size, f"{folder}/store", timeout, body.__module__, body.__name__, arguments
+                group = backend, f"file://{folder}/store", datetime.timedelta(seconds=timeout), size
+                job = group, body.__module__, body.__name__, arguments
                 ranks = torch.multiprocessing.start_processes(
                     _run, job, size, join=False, daemon=True, start_method=_START
                 )
@@ -51,15 +53,16 @@ def on_ranks(world=2, timeout=120):
     return decorate
 
 
-def _run(rank, world, store, timeout, module, name, arguments):
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
+def _run(rank, group, module, name, arguments):
+    faulthandler.enable()
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    os.environ.update(TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES="1")
     torch.set_num_threads(1)
     torch.manual_seed(0)
     body = getattr(importlib.import_module(module), name).__wrapped__
     if arguments.get("device") == "cuda":
         torch.cuda.set_device(0)
-    limit = datetime.timedelta(seconds=timeout)
-    dist.init_process_group("gloo", f"file://{store}", limit, world, rank)
+    dist.init_process_group(*group, rank)
     if body(**arguments) != "broken":
         dist.barrier()
 

@@ -55,7 +55,9 @@ def test_the_gathered_weight_is_the_whole_ones_square_cast_however_it_is_sharded
         fully_shard(mx.convert_to_mx(layer, recipe, lambda *_: True), mesh=mesh)
         for pair in zip(gathered_weights(quantize_weight_gathers(layer)), want, strict=True):
             assert_same(*pair)
-        assert_same(whole(layer.weight), weight)
+        # Not `full_tensor`, which crashes gloo on CUDA tensors.
+        height = -(-len(weight) // world)
+        assert_same(layer.weight.to_local(), weight[dist.get_rank() * height :][:height])
 
 
 @on_ranks(4)

@@ -99,3 +99,15 @@ def test_transfers_and_gemms_run_on_separate_streams(tmp_path):
     assert copies
     assert kernels
     assert not {e["args"]["stream"] for e in copies} & {e["args"]["stream"] for e in kernels}
+
+
+@pytest.mark.gpu
+@on_ranks(1, backend="nccl")
+def test_nccl_takes_each_collective():
+    """With one rank, since NCCL refuses two on a card."""
+    tensors = operands(exact, 2, 32, 64, 96, device="cuda")
+    for case, config in itertools.product(CASES, CONFIGS):
+        got = sharded_step(case, *tensors, config=config)
+        assert_within(got, whole_step(case, *tensors), [1e-6] * 4, (case, config))
+    rows = tensors[0][0]
+    assert_same(mx.distributed.all_to_all(rows, [32], [32]), rows)
