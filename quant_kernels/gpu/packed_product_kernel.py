@@ -27,6 +27,15 @@ def _busy_group(
     return tl.sum((inside & (tl.cumsum(busy.to(tl.int32), 0) <= nth)).to(tl.int32), 0)
 
 
+@triton.jit
+def _sum_of_four(totals: tl.tensor) -> tl.tensor:
+    """Of the warps' matrices. `tl.sum` would shuffle each element several times."""
+    pairs = tl.reshape(tl.permute(totals, (1, 2, 0)), (totals.shape[1], totals.shape[2], 2, 2))
+    first, second = tl.split(pairs)
+    first, second = tl.split(first + second)
+    return first + second
+
+
 @triton.jit(do_not_specialize=["count", "tokens", "splits"])
 def packed_product_kernel(
     x_ptr: tl.tensor,
@@ -51,6 +60,7 @@ def packed_product_kernel(
     C: tl.constexpr,
     STAGES: tl.constexpr,
     WARPS: tl.constexpr,
+    SPAN: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> None:
     """`WARPS` take a part of each step's columns each. If it is 1, they share out the rows."""
@@ -59,15 +69,18 @@ def packed_product_kernel(
     first_output, part = tl.program_id(0) % down * R, tl.program_id(0) // down
     split, top = part % splits, first_output.to(tl.int64)
     if bounds_ptr is None:
-        start, stop = 0, tokens
+        # A loop that is known to run once costs no registers.
+        start, stop = part // splits * M, tokens
+        end = start + 1
     else:
         group = _busy_group(bounds_ptr, count, part // splits, G)
         if group == count:
             return
         start, stop = tl.load(bounds_ptr + group), tl.load(bounds_ptr + group + 1)
+        end = stop
         top += group.to(tl.int64) * outputs
     steps, rows = tl.cdiv(length, C), count.to(tl.int64) * outputs
-    for first in range(start, stop, M):
+    for first in range(start, end, M):
         own_ptr = x_ptr + tl.cast(first, tl.int64) * stride
         total = tl.zeros((R, M) if WARPS == 1 else (WARPS, R, M), tl.float32)
         for step in tl.range(
@@ -75,14 +88,36 @@ def packed_product_kernel(
         ):
             left = step * C
             x = load_tokens(
-                own_ptr + left, stride, stop - first, length - left, S.element.bits, M, C, WARPS
+                own_ptr,
+                stride,
+                left,
+                stop - first,
+                None if WHOLE else length,
+                S.element.bits,
+                M,
+                C,
+                WARPS,
+                SPAN,
             )
             weights = load_weights(
-                codes_ptr, scales_ptr, top, left, rows, width, blocks, S, DTYPE, R, C, WARPS, WHOLE
+                codes_ptr,
+                scales_ptr,
+                top,
+                left,
+                rows,
+                width,
+                blocks,
+                S,
+                DTYPE,
+                R,
+                C,
+                WARPS,
+                SPAN,
+                WHOLE,
             )
             total = tl.dot(weights, x, total)
         if WARPS > 1:
-            total = tl.sum(total, 0)
+            total = _sum_of_four(total)
         if tensor_scale_ptr is not None:
             total *= tl.load(tensor_scale_ptr)
         output, token = first_output + tl.arange(0, R), first + tl.arange(0, M)
@@ -109,15 +144,23 @@ def sum_splits_kernel(
 def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, bounds: Tensor | None) -> Tensor:
     x, scheme = x if x.stride(1) == 1 else x.contiguous(), weight.scheme
     (tokens, length), count = x.shape, 1 if bounds is None else len(bounds) - 1
-    outputs, busy = weight.rows // count, min(count, tokens)
-    tile, height, warps = tiles.packed_product(ceil_div(tokens, count), scheme, x.dtype)
+    outputs = weight.rows // count
+    tile, height, *sharing = tiles.packed_product(ceil_div(tokens, count), scheme, x.dtype)
+    busy = ceil_div(tokens, height) if bounds is None else min(count, tokens)
     programs = busy * ceil_div(outputs, tile.rows)
     splits = tiles.splits_of_sum(x.device, tile, programs, ceil_div(length, tile.columns))
     out = x.new_empty((tokens, outputs))
     sums = out if splits == 1 else x.new_empty((splits, tokens, outputs), dtype=torch.float32)
     parts = weight.codes.contiguous(), weight.scales.contiguous(), weight.tensor_scale
     sizes = count, tokens, outputs, length, weight.width, scheme.blocks_in(weight.width), splits
-    constants = triton.next_power_of_2(count), height, tile.rows, tile.columns, tile.stages, warps
+    constants = (
+        triton.next_power_of_2(count),
+        height,
+        tile.rows,
+        tile.columns,
+        tile.stages,
+        *sharing,
+    )
     launch(
         packed_product_kernel,
         programs * splits,

@@ -1,7 +1,7 @@
 """Device functions that read a GEMM's operands in the order that suits the tensor cores' threads.
 
 A sum may take its terms in any order. Here each of the four threads that share a row of the MMA
-takes 32 neighbours, so its codes come in one wide load and under one scale.
+takes `SPAN` neighbours, so its codes come in one wide load and under one scale.
 """
 
 import triton
@@ -15,48 +15,61 @@ from mxtensor.quant_kernels.gpu.scales import decode_block_scales, load_block_sc
 def _load(
     pointer: tl.tensor,
     stride: tl.tensor,
+    left: tl.tensor,
     rows: tl.tensor,
     columns: tl.tensor,
     R: tl.constexpr,
     C: tl.constexpr,
     WARPS: tl.constexpr,
+    OWN: tl.constexpr,
+    REPEAT: tl.constexpr = 1,
     STREAMED: tl.constexpr = False,
 ) -> tl.tensor:
-    """A tile, with zeros past `rows` and `columns`, unless `rows` is None.
+    """A tile with each column `REPEAT` times, and zeros past `rows` and `columns`, if given.
 
-    Where `WARPS` share the sum, the addresses are listed in the order of the MMA's registers. Then
-    the compiler finds nothing to move, and the tile never passes through shared memory.
+    Where `WARPS` share the sum, the addresses are listed in the order of the MMA's registers, for
+    threads that `OWN` so many neighbours. The compiler then finds nothing to move, and the tile
+    never passes through shared memory.
     """
+    WIDE: tl.constexpr = min(OWN, 128 // pointer.dtype.element_ty.primitive_bitwidth)
+    PIECES: tl.constexpr = OWN // WIDE
+    SPANS: tl.constexpr = C // (4 * OWN * WARPS)
     if WARPS == 1:
-        row, column = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :]
-        pointer += row.to(tl.int64) * stride + column
+        row, column = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :] // REPEAT
+        pointer = pointer + row.to(tl.int64) * stride + column + left
     else:
-        OWN: tl.constexpr = C // (4 * WARPS)
-        WIDE: tl.constexpr = min(OWN, 128 // pointer.dtype.element_ty.primitive_bitwidth)
         index = tl.arange(0, R * C)
-        row = index // (8 * C) * 8 + index // (4 * WIDE) % 8
-        thread = index // (32 * WIDE) % WARPS * 4 + index // WIDE % 4
-        column = thread * OWN + index // (32 * WIDE * WARPS) % (OWN // WIDE) * WIDE + index % WIDE
-        pointer = tl.max_contiguous(pointer + (row.to(tl.int64) * stride + column), WIDE)
+        lane, warp = index // WIDE % 32, index // (32 * WIDE) % WARPS
+        load = index // (32 * WIDE * WARPS)
+        row, span = load // (PIECES * SPANS) * 8 + lane // 4, warp * SPANS + load // PIECES % SPANS
+        column = ((span * 4 + lane % 4) * OWN + load % PIECES * WIDE + index % WIDE) // REPEAT
+        pointer = tl.max_contiguous(pointer + row.to(tl.int64) * stride + column + left, WIDE)
+        if STREAMED:
+            # Loads of one shape would be given one width.
+            pointer, row, column = pointer[None, :], row[None, :], column[None, :]
     CACHE: tl.constexpr = ".cg" if STREAMED else ""
     if rows is None:
         tile = tl.load(pointer, cache_modifier=CACHE)
+    elif columns is None:
+        tile = tl.load(pointer, row < rows, 0, cache_modifier=CACHE)
     else:
-        tile = tl.load(pointer, (row < rows) & (column < columns), 0, cache_modifier=CACHE)
+        tile = tl.load(pointer, (row < rows) & (column < columns - left), 0, cache_modifier=CACHE)
     if WARPS > 1:
-        tile = tl.reshape(tile, (R // 8, OWN // WIDE, WARPS, 8, 4, WIDE))
-        tile = tl.reshape(tl.permute(tile, (0, 3, 2, 4, 1, 5)), (R, C))
+        tile = tl.reshape(tile, (R // 8, SPANS, PIECES, WARPS, 8, 4, WIDE))
+        tile = tl.reshape(tl.permute(tile, (0, 4, 3, 1, 5, 2, 6)), (R, C))
     return tile
 
 
 @triton.jit
-def _by_thread(tile: tl.tensor, WARPS: tl.constexpr) -> tl.tensor:
+def _by_thread(
+    tile: tl.tensor, BITS: tl.constexpr, WARPS: tl.constexpr, SPAN: tl.constexpr
+) -> tl.tensor:
     """The operand of a dot. With several `WARPS`, each has a matrix of its own in a batch."""
     R: tl.constexpr = tile.shape[0]
     C: tl.constexpr = tile.shape[1]
     # The neighbours that Triton gives one thread, in a warp group's MMA and in a warp's.
-    RUN: tl.constexpr = 2 if WARPS == 1 else 8
-    tile = tl.permute(tl.reshape(tile, (R, C // 128, 4, 32 // RUN, RUN)), (0, 1, 3, 2, 4))
+    RUN: tl.constexpr = 2 if WARPS == 1 else 32 // BITS
+    tile = tl.permute(tl.reshape(tile, (R, C // (4 * SPAN), 4, SPAN // RUN, RUN)), (0, 1, 3, 2, 4))
     if WARPS == 1:
         return tl.reshape(tile, (R, C))
     else:
@@ -95,18 +108,20 @@ def _fp4_as_bf16(words: tl.tensor) -> tl.tensor:
 def load_tokens(
     pointer: tl.tensor,
     stride: tl.tensor,
+    left: tl.tensor,
     tokens: tl.tensor,
-    columns: tl.tensor,
+    length: tl.tensor,
     BITS: tl.constexpr,
     M: tl.constexpr,
     C: tl.constexpr,
     WARPS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> tl.tensor:
     """The dot's right operand, in the order that `load_weights` gives codes of `BITS` bits."""
-    x = _load(pointer, stride, tokens, columns, M, C, WARPS)
+    x = _load(pointer, stride, left, tokens, length, M, C, WARPS, SPAN)
     if BITS == 4 and x.dtype == tl.bfloat16:
         x = tl.reshape(tl.permute(tl.reshape(x, (M, C // 8, 2, 4)), (0, 1, 3, 2)), (M, C))
-    return tl.trans(_by_thread(x, WARPS))
+    return tl.trans(_by_thread(x, BITS, WARPS, SPAN))
 
 
 @triton.jit
@@ -123,6 +138,7 @@ def load_weights(
     R: tl.constexpr,
     C: tl.constexpr,
     WARPS: tl.constexpr,
+    SPAN: tl.constexpr,
     WHOLE: tl.constexpr,
 ) -> tl.tensor:
     """The dot's left operand, decoded. Where every tile is `WHOLE`, no load needs a mask."""
@@ -133,27 +149,55 @@ def load_weights(
         scales = load_block_scales(scales_ptr, row, left, rows, blocks, S, C)
     else:
         first = left // C * (C // BLOCK)
-        scales_ptr += top * blocks + first
-        scales = _load(scales_ptr, blocks, height, blocks - first, R, C // BLOCK, WARPS)
+        scales_ptr += top * blocks
+        SHARE: tl.constexpr = BLOCK if WARPS == 1 else min(SPAN, BLOCK)
+        scales = _load(
+            scales_ptr,
+            blocks,
+            first,
+            height,
+            blocks,
+            R,
+            C // SHARE,
+            WARPS,
+            SPAN // SHARE,
+            BLOCK // SHARE,
+        )
         scales = decode_block_scales(scales, S)
 
     if ELEMENT.bits == 4 and tl.bfloat16 == DTYPE:
         # Written as products, so that the compiler knows the rows are aligned.
         words, first = width // 32 * 4, left // 32 * 4
-        pointer = codes_ptr.to(tl.pointer_type(tl.uint32)) + (top * words + first)
-        codes = _load(pointer, words, height, words - first, R, C // 8, WARPS, STREAMED=True)
+        pointer = codes_ptr.to(tl.pointer_type(tl.uint32)) + top * words
+        codes = _load(
+            pointer, words, first, height, words, R, C // 8, WARPS, SPAN // 8, STREAMED=True
+        )
         elements = _fp4_as_bf16(codes)
     elif ELEMENT.bits == 8:
         size = width // 32 * 32
-        codes = _load(codes_ptr + (top * size + left), size, height, size - left, R, C, WARPS)
+        codes = _load(
+            codes_ptr + top * size,
+            size,
+            left,
+            height,
+            size,
+            R,
+            C,
+            WARPS,
+            SPAN,
+            STREAMED=True,
+        )
         elements = decode(codes, ELEMENT)
     else:
         elements = decode(load_codes(codes_ptr, row, left, rows, width, C, ELEMENT.bits), ELEMENT)
 
     # Multiplied last, since for Blackwell Triton 3.6 can't compile a dot of the bare permutation.
     EXACT: tl.constexpr = DTYPE if tl.bfloat16 == DTYPE else tl.float32
-    scales = tl.broadcast_to(scales.to(EXACT)[:, :, None], (R, C // BLOCK, BLOCK))
-    weights = _by_thread(elements.to(EXACT), WARPS) * _by_thread(tl.reshape(scales, (R, C)), WARPS)
+    scales = tl.broadcast_to(
+        scales.to(EXACT)[:, :, None], (R, scales.shape[1], C // scales.shape[1])
+    )
+    weights = _by_thread(elements.to(EXACT), ELEMENT.bits, WARPS, SPAN)
+    weights *= _by_thread(tl.reshape(scales, (R, C)), ELEMENT.bits, WARPS, SPAN)
     if tl.float16 == DTYPE:
         weights = tl.clamp(weights, -65504.0, 65504.0, tl.PropagateNan.ALL)
     return weights.to(DTYPE)

@@ -100,18 +100,24 @@ def rotary(half: int) -> Tile:
     return Tile(max(1024 // columns, 1), columns, 4, contracts=False)
 
 
-def packed_product(tokens: int, scheme: Scheme, dtype: torch.dtype) -> tuple[Tile, int, int]:
-    """A tile of weights, the tokens that meet it at once, and the warps that share its sum.
+class PackedProduct(NamedTuple):
+    tile: Tile
+    tokens: int
+    """How many meet a tile of weights at once."""
+    sharers: int = 1
+    """The warps that take a part of each step's columns each. If 1, they share out the rows."""
+    span: int = 32
+    """The neighbouring elements of a row that one thread takes."""
 
-    FP4 is bound by its decoding, which many small programs hide best. But each of them reads all
-    the tokens, so that pays only for a few.
-    """
+
+def packed_product(tokens: int, scheme: Scheme, dtype: torch.dtype) -> PackedProduct:
+    """Many small programs hide the decoding best. Each reads all the tokens, so few must come."""
     bits = scheme.format.element.bits
-    if tokens <= 4 and bits == 4 and dtype == torch.bfloat16 and not scheme.swizzled:
-        return Tile(16, 512, 4, registers=72), 8, 4
+    if tokens <= 8 and bits != 6 and dtype == torch.bfloat16 and not scheme.swizzled:
+        return PackedProduct(Tile(16, 512, 4, registers=64 if bits == 4 else 72), 8, 4, 128 // bits)
     if tokens <= 16:
-        return Tile(64, 256, 4, stages=4 if bits == 4 else 3, registers=255), 16, 1
-    return Tile(128, 128, 4, stages=4, registers=255), min(_power_of_two(tokens), 64), 1
+        return PackedProduct(Tile(64, 256, 4, stages=3, registers=255), 16)
+    return PackedProduct(Tile(128, 128, 4, stages=3, registers=255), min(_power_of_two(tokens), 64))
 
 
 def splits_of_sum(device: torch.device, tile: Tile, programs: int, steps: int) -> int:

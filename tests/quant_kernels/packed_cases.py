@@ -12,6 +12,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 # The format, dtype, swizzle, each group's tokens, and the weight's outputs and inputs.
 CASES = {
     "mxfp8, one token, split": ("mxfp8", BF16, False, [1], 70, 1100),
+    "mxfp8, three token tiles": ("mxfp8", BF16, False, [130], 128, 256),
+    "mxint8, whole tiles": ("mxint8", BF16, False, [8], 32, 1024),
     "mxfp4, split": ("mxfp4", BF16, False, [16], 64, 2048),
     "mxfp4, few tokens, split": ("mxfp4", BF16, False, [3], 70, 4130),
     "nvfp4, experts with few tokens": ("nvfp4", BF16, False, [0, 11, 0, 1], 24, 600),
