@@ -40,6 +40,8 @@ def curve(
     torch.manual_seed(seed)
     device, steps = torch.device(options.device), options.steps
     model = ByteLlama(options.width, options.layers, 64).to(device)
+    for weight in (weight for weight in model.parameters() if weight.ndim == 2):
+        torch.nn.init.normal_(weight, std=0.02)  # As Llama does.
     model = model if recipe == "bf16" else mx.convert_to_mx(model, recipe)
     optimizer = torch.optim.AdamW(
         model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=True
@@ -61,6 +63,7 @@ def curve(
 
     if device.type == "cuda":
         # The layers are so small that the GPU would mostly wait for the host.
+        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
         gc.collect()  # The last run's graphs must not be freed during this capture.
         with autocast:
             torch.cuda.make_graphed_callables(model, (draw(texts[0], torch.Generator()),))
@@ -82,6 +85,19 @@ def curve(
     return points
 
 
+def draw_curves(curves: dict[str, dict[int, float]], path: Path) -> None:
+    picture = Figure((10, 4), layout="constrained")
+    losses, gaps = picture.subplots(1, 2, subplot_kw={"xlabel": "step"})
+    first_label, first = next(iter(curves.items()))
+    for label, points in curves.items():
+        losses.plot(list(points), list(points.values()), label=label)
+        gaps.plot(list(points), [100 * (loss / first[step] - 1) for step, loss in points.items()])
+    losses.set_ylabel("held-out loss, nats per byte")
+    gaps.set_ylabel(f"% above {first_label}")
+    losses.legend()
+    picture.savefig(path, dpi=110)
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
     for name, default in {
@@ -99,16 +115,11 @@ def main(arguments: list[str] | None = None) -> None:
     texts = text.load(options.text, options.context) if options.text else standard_library()
     print(f"{len(texts[0]):,} bytes to train on, {len(texts[1]):,} held out")
 
-    curves, picture = {}, Figure((7, 4), layout="constrained")
-    axes = picture.subplots(
-        subplot_kw={"xlabel": "step", "ylabel": "held-out loss", "yscale": "log"}
-    )
+    curves = {}
     for recipe, seed in RUNS:
-        curves[label := f"{recipe}, seed {seed}"] = points = curve(recipe, seed, texts, options)
+        curves[f"{recipe}, seed {seed}"] = curve(recipe, seed, texts, options)
         options.out.with_suffix(".json").write_text(json.dumps(curves, indent=1))
-        axes.plot(list(points), list(points.values()), label=label)
-    axes.legend()
-    picture.savefig(options.out.with_suffix(".png"), dpi=130)
+    draw_curves(curves, options.out.with_suffix(".png"))
     finals = {label: points[options.steps] for label, points in curves.items()}
     rows = [
         {
