@@ -57,17 +57,20 @@ ONLY_FOR_US = {
 
 
 def quantization_config(
-    manifest: Manifest, packed: Mapping[str, Packing], ignored: Collection[str], is_standard: bool
+    manifest: Manifest,
+    packed: Mapping[Packing, list[str]],
+    ignored: Collection[str],
+    is_standard: bool,
 ) -> dict[str, Any]:
     """`packed` and `ignored` name layers as they are stored, too.
 
     What compressed-tensors can't describe gets a format that other readers refuse.
     """
-    groups, by_packing = {}, _by_packing(packed)
-    for number, (packing, names) in enumerate(by_packing.items()):
+    groups = {}
+    for number, (packing, names) in enumerate(packed.items()):
         activations = packing.activations and _arguments(packing.activations, dynamic=True)
         groups[f"group_{number}"] = {
-            "targets": ["Linear"] if len(by_packing) == 1 else names,
+            "targets": ["Linear"] if len(packed) == 1 else names,
             "format": _THEIR_FORMATS.get(packing.format, KEY) if is_standard else KEY,
             "weights": _arguments(packing.format, dynamic=False),
             "input_activations": activations,

@@ -106,29 +106,31 @@ def _config(
     own: manifest.Manifest,
     by_suffix: dict[str, dict[str, Tensor]],
 ) -> dict[str, Any]:
-    """Other readers know each layer by its stored name or by its module's, so both are listed."""
-
-    def layer_names(key: str) -> list[str]:
-        stand_in = {key: slots[key].value.new_empty(slots[key].value.shape, device="meta")}
-        stored = pretrained.to_original_names(model, stand_in) if own.original_names else stand_in
-        return list(dict.fromkeys(map(_path, [key, *stored])))
-
-    packed: dict[str, Packing] = {}
-    ignored: set[str] = set()
+    packed: dict[Packing, dict[str, Tensor]] = {}
+    plain: dict[str, Tensor] = {}
     is_standard = all(
         key.rpartition(".")[2] == "weight" and part.ndim == 2
         for key, part in by_suffix[SCALE].items()
     )
     for key, (module, name, value, axis) in slots.items():
+        is_matrix = axis is not None or (name == "weight" and value.ndim == 2)
         if isinstance(value, MXTensor):
-            packed |= dict.fromkeys(layer_names(key), own.layers[_path(key)])
+            packed.setdefault(own.layers[_path(key)], {})[key] = value
             block = value._packed.scheme.block[1]
             is_standard &= axis == value.ndim - 1 and value.shape[-1] % block == 0
-        elif axis is not None or (name == "weight" and value.ndim == 2):
-            ignored.update([] if isinstance(module, nn.Embedding) else layer_names(key))
+        elif is_matrix and not isinstance(module, nn.Embedding):
+            plain[key] = value
     if is_standard:
         _warn_about_nvfp4({key: slot.value for key, slot in slots.items()})
-    return manifest.quantization_config(own, packed, ignored, is_standard)
+    targets = {how: _layer_names(model, weights, own) for how, weights in packed.items()}
+    return manifest.quantization_config(own, targets, _layer_names(model, plain, own), is_standard)
+
+
+def _layer_names(model: nn.Module, weights: dict[str, Tensor], own: manifest.Manifest) -> list[str]:
+    """Other readers know each layer by its stored name or by its module's, so both are listed."""
+    stand_ins = {key: value.new_empty(value.shape, device="meta") for key, value in weights.items()}
+    stored = pretrained.to_original_names(model, stand_ins) if own.original_names else {}
+    return list(dict.fromkeys(map(_path, [*weights, *stored])))
 
 
 def _warn_about_nvfp4(values: dict[str, Tensor]) -> None:

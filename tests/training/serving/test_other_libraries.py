@@ -69,6 +69,20 @@ def test_compressed_tensors_reads_what_we_write(family, format, tmp_path, read_w
     assert_same_weights(model, read_without_us(tmp_path), format)
 
 
+def test_the_config_lists_layers_by_their_stored_names_and_their_modules(tmp_path):
+    model = mx.quantize_weights(small("mixtral"), "mxfp4", skip="*.self_attn.*")
+    mx.quantize_weights(model, "mxfp8", filter_fn=lambda _, name: name.endswith("q_proj"))
+    mx.save(model, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    q_proj, experts = (set(group["targets"]) for group in config["config_groups"].values())
+    layer = "model.layers.0"
+    assert q_proj == {f"{layer}.self_attn.q_proj"}
+    assert experts == {f"{layer}.mlp.experts"} | {
+        f"{layer}.block_sparse_moe.experts.{expert}.w{n}" for expert in range(4) for n in (1, 2, 3)
+    }
+    assert {f"{layer}.mlp.gate", f"{layer}.block_sparse_moe.gate"} < set(config["ignore"])
+
+
 @pytest.mark.parametrize("family", ["gpt2", "granitemoe"])
 def test_other_readers_refuse_what_they_cannot_read(family, tmp_path, read_without_us):
     mx.save(mx.quantize_weights(small(family), "mxfp8"), tmp_path)
