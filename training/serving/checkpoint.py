@@ -134,10 +134,8 @@ def _values(
         raise ValueError(f"the checkpoint in {str(path)!r} {' and '.join(problems)}")
     values: dict[int, Tensor] = {}
     for key, own in parts.items():
-        value, earlier = (
-            reading.checked_value(key, slots[key], own),
-            values.get(id(slots[key].value)),
-        )
+        value = reading.checked_value(key, slots[key], own)
+        earlier = values.get(id(slots[key].value))
         if earlier is not None and not torch.equal(earlier, value):
             raise ValueError(f"the model ties {key!r} to a tensor that differs in the checkpoint")
         values[id(slots[key].value)] = value

@@ -93,10 +93,7 @@ def choose_batches(
         if reason := reasons[choice.module]:
             vars(choice.module)[LEFT_BECAUSE] = reason
             continue
-        keys = [
-            *map(id, layers.weights_of(choice.module).values()),
-            joined_as(choice.names[0]),
-        ]
+        keys = [*map(id, layers.weights_of(choice.module).values()), joined_as(choice.names[0])]
         batch = next((batches[key] for key in keys if key in batches), [])
         batch.append(choice.module)
         batches |= dict.fromkeys(keys, batch)

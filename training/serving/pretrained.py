@@ -45,9 +45,8 @@ def from_original_names(model: Any, tensors: Mapping[str, Tensor]) -> dict[str, 
         if target not in pending:
             pending[target] = copy.deepcopy(by_pattern[pattern])
         place = len(pending[target].collected_tensors.get(pattern, ()))
-        if "*." in pattern and [part for part in key.split(".") if part.isdecimal()][-1:] != [
-            str(place)
-        ]:
+        numbers = [part for part in key.split(".") if part.isdecimal()]
+        if "*." in pattern and numbers[-1:] != [str(place)]:
             raise ValueError(f"the checkpoint has {key!r}, but not number {place} before it")
         pending[target].add_tensor(target, key, pattern, tensors[key])
     for target, converter in pending.items():
@@ -81,11 +80,8 @@ def compute_buffers(model: nn.Module, names: list[str], device: torch.device) ->
             continue
         meta = module.get_buffer(leaf)
         # NaN shows a buffer that the model's initializer leaves alone.
-        setattr(
-            module,
-            leaf,
-            torch.full_like(meta, torch.nan if meta.is_floating_point() else 0, device=device),
-        )
+        unset = torch.nan if meta.is_floating_point() else 0
+        setattr(module, leaf, torch.full_like(meta, unset, device=device))
         with torch.no_grad():
             owners[holders[-1]]._init_weights(module)
         if module.get_buffer(leaf).isnan().any():

@@ -114,17 +114,14 @@ class MXQuantizer(HfQuantizer):
         """As `load` does, except that a new head may be missing."""
         if not paths:
             raise ValueError("a packed model loads from safetensors files, not from a state_dict")
-        (tensors, metadata), slots = (
-            folder.read_files({path: [] for path in paths}),
-            slots_of(model),
-        )
+        tensors, metadata = folder.read_files({path: [] for path in paths})
+        slots = slots_of(model)
         own = reading.manifest_of(metadata, repr(str(paths[0])))
         parts = reading.parts_by_key(model, slots, tensors, own.original_names)
         for key, slot in slots.items():
             path = key.rpartition(".")[0]
-            if slot.axis is not None and (
-                found := checkpoint.packing_named(model, path, own.layers)
-            ):
+            found = checkpoint.packing_named(model, path, own.layers)
+            if found and slot.axis is not None:
                 self.packings[path] = found
             if key in parts:
                 self.values[key] = reading.checked_value(key, slot, parts[key])
