@@ -13,7 +13,11 @@ class Lanes:
         self._second = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def run(self, work: Callable[[int], object], ranks: Sequence[int]) -> None:
-        """Do each rank's work, in turns on the current stream and the second, and join the two."""
+        """Do each rank's work, in turns on the current stream and the second, and join the two.
+
+        The allocator is not told of the second stream. So what `work` reads must live until this
+        returns, and what it allocates must be held until any other stream is done with it.
+        """
         second = self._second
         if second is None:
             for rank in ranks:

@@ -14,13 +14,7 @@ from mxtensor.dispatch.operands import Gemm, Matrix, Operand
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.scheme import round_up
 from mxtensor.training.parallel import transfers
-from mxtensor.training.parallel.split import (
-    ALIGNMENT,
-    Split,
-    from_parts,
-    parts_of,
-    shape_of,
-)
+from mxtensor.training.parallel.split import ALIGNMENT, Split, from_parts, parts_of, shape_of
 from mxtensor.training.parallel.transfers import Pending
 from mxtensor.training.parallel.workspace import FusedWorkspace
 
