@@ -141,15 +141,17 @@ def reduce_scatter_pipelined(job: Job) -> Pending:
     with transfers.recorded("reduce_scatter", link.name, whole):
         (inbox,) = job.open([torch.empty(split.shard_shape(job.shape), dtype=dtype, device="meta")])
     chunks = split._replace(axis=0).shards(job.b if split.axis else job.a)
+    # Made on this stream, which is the one that waits for the transfers.
+    partials = {peer: inbox.new_empty(inbox.shape[1:]) for peer in job.peers(1)}
+    partials[job.rank] = inbox[job.rank]
 
     def contribute(rank: int) -> None:
         a, b = (job.a, chunks[rank]) if split.axis else (chunks[rank], job.b)
-        if rank == job.rank:
-            job.multiply(a, b, dtype, out=inbox[rank])
-        else:
-            link.send(rank, 0, job.multiply(a, b, dtype))
+        job.multiply(a, b, dtype, out=partials[rank])
+        if rank != job.rank:
+            link.send(rank, 0, partials[rank])
 
-    job.workspace._lanes.run(contribute, [*job.peers(1), job.rank])
+    job.workspace._lanes.run(contribute, list(partials))
 
     def finish() -> Tensor:
         for peer in job.peers(-1):
