@@ -23,20 +23,17 @@ def run(gemm: Gemm) -> Tensor:
     multiply = torch.mm if gemm.batch == 1 else torch.bmm
 
     with torch._C._DisableAutocast():
-        if widens:
-            product = multiply(a, b.mT, out_dtype=torch.float32)
-            for matrix in packed:
-                if matrix.tensor_scale is not None:
-                    product *= matrix.tensor_scale
-            if gemm.bias is not None:
-                product += gemm.bias
-        elif dtype.itemsize == 2 and gemm.out_dtype == torch.float32:
-            # Not rounded to the plain operand's dtype first. Only CUDA has `out_dtype`.
+        if widens or (dtype.itemsize == 2 and gemm.out_dtype == torch.float32):
+            # Not rounded to the operands' dtype first. Only CUDA has `out_dtype`.
             if a.is_cuda:
                 product = multiply(a, b.mT, out_dtype=torch.float32)
             else:
                 product = multiply(a.float(), b.mT.float())
-            product = product if gemm.bias is None else product.add_(gemm.bias)
+            for matrix in packed:
+                if widens and matrix.tensor_scale is not None:
+                    product *= matrix.tensor_scale
+            if gemm.bias is not None:
+                product += gemm.bias
         elif gemm.bias is not None:
             product = torch.addmm(gemm.bias.to(dtype), a, b.mT)
         else:
@@ -62,12 +59,10 @@ def _decoded_rows(matrix: Matrix, groups: Groups | None, dtype: torch.dtype) -> 
     """Without `groups`, they are equal."""
     if isinstance(matrix, Tensor):
         return matrix
-    if matrix.tensor_scale is None or len(matrix.tensor_scale) == 1:
+    scales = matrix.tensor_scale
+    if scales is None or len(scales) == 1:
         return operators.decode(matrix, dtype)
-    scales, values = (
-        matrix.tensor_scale,
-        operators.decode(matrix._replace(tensor_scale=None), dtype),
-    )
+    values = operators.decode(matrix._replace(tensor_scale=None), dtype)
     if groups is None:
         return values.mul_(scales.repeat_interleave(matrix.rows // len(scales), 0))
     return values.mul_(scales[owners_of(groups.bounds, matrix.rows).clamp(max=len(scales) - 1)])
@@ -85,14 +80,13 @@ def _decoded_columns(matrix: Matrix, groups: Groups, dtype: torch.dtype) -> Tens
 
 
 def _compute_dtype(a: Matrix, b: Matrix, out_dtype: torch.dtype) -> torch.dtype:
-    matrices = a, b
-    for matrix in matrices:
-        if isinstance(matrix, Tensor):
-            return matrix.dtype
-    packed = [matrix for matrix in matrices if isinstance(matrix, Packed)]
+    if isinstance(a, Tensor):
+        return a.dtype
+    if isinstance(b, Tensor):
+        return b.dtype
     # Elements times one-byte scales are exact in bf16. Many CPUs have no fast bf16 matmul.
-    exact = not any(matrix.scheme.format.is_float8 for matrix in packed)
-    if packed[0].codes.is_cuda and out_dtype != torch.float64:
+    exact = not (a.scheme.format.is_float8 or b.scheme.format.is_float8)
+    if a.codes.is_cuda and out_dtype != torch.float64:
         return torch.bfloat16 if exact or out_dtype == torch.bfloat16 else torch.float32
     return torch.promote_types(out_dtype, torch.float32)
 

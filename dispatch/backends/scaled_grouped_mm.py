@@ -6,9 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from mxtensor.dispatch.backends.scaled_mm import row_scales
 from mxtensor.dispatch.device import DeviceFacts
 from mxtensor.dispatch.operands import GroupedGemm, TensorSpec
-from mxtensor.quant_kernels.formats import E4M3, PER_TENSOR
+from mxtensor.quant_kernels.formats import E4M3
 from mxtensor.quant_kernels.groups import BAND, Groups, spread_rows, starts_of
 from mxtensor.quant_kernels.layouts import swizzle
 from mxtensor.quant_kernels.packed import Packed
@@ -49,7 +50,7 @@ def run(gemm: GroupedGemm) -> Tensor:
             a = a.with_layout(a.scheme.replace(align=b.scheme.align))
         b_codes, ends = _in_sixteens(b.codes.unflatten(0, (count, n)), 1), groups.bounds[1:]
         if float8:
-            scales = _row_scales(a), _in_sixteens(_row_scales(b).view(count, n), 1)
+            scales = row_scales(a).flatten(), _in_sixteens(row_scales(b).view(count, n), 1)
         else:
             scales = _swizzled_by_rows(a, groups), _swizzled_stack(b, count)
     product = torch._scaled_grouped_mm(
@@ -67,11 +68,6 @@ def run(gemm: GroupedGemm) -> Tensor:
 def _in_sixteens(tensor: Tensor, dim: int) -> Tensor:
     padding = -tensor.shape[dim] % 16
     return F.pad(tensor, (0, 0) * (tensor.ndim - 1 - dim) + (0, padding)) if padding else tensor
-
-
-def _row_scales(matrix: Packed) -> Tensor:
-    scales = matrix.scales.flatten()
-    return scales.repeat(matrix.rows) if matrix.scheme.block == PER_TENSOR else scales
 
 
 def _swizzled_stack(matrix: Packed, count: int) -> Tensor:

@@ -71,7 +71,7 @@ def float8(
     """Scales per tensor or per row."""
     if a.scheme.block == b.scheme.block == PER_TENSOR:
         return _scaled_mm(a, b, a.scales, b.scales, bias, dtype, out, fast)
-    a_scales, b_scales = _row_scales(a), _row_scales(b).view(1, -1)
+    a_scales, b_scales = row_scales(a), row_scales(b).view(1, -1)
     if facts.has_vector_scales or (dtype == torch.bfloat16 and b.scheme.format.element == E4M3):
         return _scaled_mm(a, b, a_scales, b_scales, bias, dtype, out, fast)
     # Elsewhere the row-scaled kernel takes only that case, so scale the product instead.
@@ -130,7 +130,8 @@ def _scales(matrix: Packed) -> Tensor:
     return matrix.scales.view(matrix.scheme.format.scale_dtype)
 
 
-def _row_scales(matrix: Packed) -> Tensor:
+def row_scales(matrix: Packed) -> Tensor:
+    """`[rows, 1]`, from scales per row or per tensor."""
     per_tensor = matrix.scheme.block == PER_TENSOR
     return matrix.scales.repeat(matrix.rows, 1) if per_tensor else matrix.scales
 
