@@ -111,7 +111,7 @@ def _launch(
         backend, reason = "reference", f"the norm kernels take up to {WIDEST_NORM} features"
 
     def describe() -> Event:
-        formats = tuple(scheme.label + " folded" * scheme.folded for scheme in schemes if scheme)
+        formats = tuple(scheme.label for scheme in schemes if scheme)
         shapes = (tuple(x.shape),)
         return Event(
             op=op, backend=backend, reason=reason, shapes=shapes, role=role, formats=formats

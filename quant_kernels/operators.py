@@ -154,8 +154,7 @@ def _event(op: str, device: torch.device, shape: tuple[int, ...], **details: Any
 
 def cast_event(x: Tensor, scheme: Scheme, rowwise: bool, columnwise: bool, detail: str) -> Event:
     role = "both" if rowwise and columnwise else "rowwise" if rowwise else "columnwise"
-    label = scheme.label + " folded" * scheme.folded
-    return _event("cast", x.device, x.shape, role=role + detail, formats=(label,))
+    return _event("cast", x.device, x.shape, role=role + detail, formats=(scheme.label,))
 
 
 def take_packed(parts: list[Tensor], scheme: Scheme, length: int) -> Packed:

@@ -87,12 +87,12 @@ class Scheme:
 
     @property
     def label(self) -> str:
-        """The format, with its block shape where the name does not imply it."""
-        block = block_label(self.block)
+        """The format, with its block shape where the name does not imply it, and any folding."""
+        block, folded = block_label(self.block), " folded" * self.folded
         if self.block == self.format.blocks[0] and not self.format.is_float8:
-            return self.format.name
+            return self.format.name + folded
         shape = f"per {block}" if isinstance(block, str) else f"{block[0]}x{block[1]}"
-        return f"{self.format.name} {shape}"
+        return f"{self.format.name} {shape}{folded}"
 
     def row_scaled(self) -> "Scheme":
         """The Float8 scheme, one power of two per row, that this format folds into."""
