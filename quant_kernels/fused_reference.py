@@ -57,10 +57,8 @@ def norm_backward(
     grads: list[Tensor], residual_grad: Tensor | None, source: Source, statistics: Tensor
 ) -> list[Tensor]:
     """The input's gradient, and in high precision those of the weight and bias that there are."""
-    grad, normed = (
-        sum(map(widened, grads[1:]), widened(grads[0])),
-        standardized(source.x, statistics),
-    )
+    grad = sum(map(widened, grads[1:]), widened(grads[0]))
+    normed = standardized(source.x, statistics)
     scaled = grad if source.weight is None else grad * source.weight.to(grad.dtype)
     along = normed * (scaled * normed).mean(1, keepdim=True)
     if source.function == LAYER_NORM:

@@ -51,9 +51,8 @@ def _searched(values: Tensor, usual: Packed) -> Packed:
     """Give each block the nearby scale with the lowest squared error."""
     format = usual.scheme.format
     steps, lowest, highest = _CANDIDATES[format.scale]
-    blocks = layouts.pad_to(values, usual.rows, usual.width).unflatten(
-        1, (usual.scales.shape[1], -1)
-    )
+    padded = layouts.pad_to(values, usual.rows, usual.width)
+    blocks = padded.unflatten(1, (usual.scales.shape[1], -1))
 
     def scale_of(codes: Tensor) -> Tensor:
         if usual.tensor_scale is None:
@@ -72,9 +71,7 @@ def _searched(values: Tensor, usual: Packed) -> Packed:
     for step in steps:
         codes = (usual.scales.int() + step).clamp(lowest, highest).to(torch.uint8)
         error = error_of(codes)
-        best, lowest_error = (
-            torch.where(error < lowest_error, codes, best),
-            error.minimum(lowest_error),
-        )
+        best = torch.where(error < lowest_error, codes, best)
+        lowest_error = error.minimum(lowest_error)
     codes = elements.encode((blocks / scale_of(best)).flatten(1), format.element)
     return usual._replace(codes=layouts.pack_bits(codes, format.element.bits), scales=best)

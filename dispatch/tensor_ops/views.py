@@ -87,10 +87,8 @@ def _reshape(func: Any, tensor: QuantizedTensor, *args: Any) -> Any:
     axis = _axis_after_reshape(tensor, shape)
     if axis is None:
         return NotImplemented
-    packed, order = (
-        stored_as(tensor, axis_last(tensor.ndim, tensor.axis)),
-        axis_last(len(shape), axis),
-    )
+    packed = stored_as(tensor, axis_last(tensor.ndim, tensor.axis))
+    order = axis_last(len(shape), axis)
     if shape[axis] != packed.length:
         packed = packed.rewrapped(math.prod(shape) // shape[axis], shape[axis])
     if func is aten._unsafe_view.default:
