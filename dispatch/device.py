@@ -8,7 +8,10 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class DeviceFacts:
-    """`vendor` is "nvidia", "amd" or the device type. Versions are (0, 0) where none applies."""
+    """What a backend knows of the device.
+
+    `vendor` is "nvidia", "amd" or the device type. Versions are (0, 0) where none applies.
+    """
 
     vendor: str
     name: str
@@ -40,6 +43,7 @@ class DeviceFacts:
 
 
 def device_facts(device: torch.device) -> DeviceFacts:
+    # Tests stand in for other cards by replacing `_probe`, which no other module imports.
     return _probe(device)
 
 

@@ -27,7 +27,9 @@ def has_many_rows(rows: int, matrices: int = 1) -> bool:
 class TensorSpec:
     """An operand without its data. A plain tensor has no `format`.
 
-    `many_rows` says that a plain left operand has over 64 rows for each right matrix.
+    `block` is the rows and columns under one scale, where 0 means all. `many_rows` says that a
+    plain left operand has over 64 rows for each right matrix. An added backend sees only
+    `blocks_along_k=True` and `grouped=False`.
     """
 
     format: Format | None

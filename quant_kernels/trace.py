@@ -9,7 +9,7 @@ import torch
 
 @dataclass(frozen=True, kw_only=True)
 class Event:
-    """A cast, decode, Hadamard transform, matmul or collective, or one of the fuser's kernels.
+    """A cast, decode, Hadamard transform, matmul, attention or collective, or a fused kernel.
 
     `shapes` are those of the input matrices, `[M, K]` and `[K, N]` for a matmul. `formats` are
     those of a matmul's operands, a cast's results or what a collective sends. `role` is the GEMM
