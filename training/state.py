@@ -130,11 +130,16 @@ class LayerState:
         if torch.compiler.is_compiling():
             return self.histories[projection], delayed.prior_maxima(self.histories[projection])
         self.follow(device)
+        history = self.histories[projection]
         # A checkpoint is recomputed during backward, when another call of this layer may already
         # have added to the history.
-        if torch._C._current_graph_task_id() == -1 or projection not in self.latest_priors:
-            self.latest_priors[projection] = delayed.prior_maxima(self.histories[projection])
-        return self.histories[projection], self.latest_priors[projection]
+        if is_in_backward() and projection in self.latest_priors:
+            return history, self.latest_priors[projection]
+        priors = delayed.prior_maxima(history)
+        # That recomputation could not save what was made under inference mode.
+        if not torch.is_inference_mode_enabled():
+            self.latest_priors[projection] = priors
+        return history, priors
 
 
 UNQUANTIZED = LayerState(Recipe(high_precision=tuple(GEMMS)), 1, torch.device("meta"))
@@ -216,6 +221,10 @@ def output_dtype(dtype: torch.dtype, device: torch.device, weight: Tensor) -> to
             f"the input is {dtype} but the weight is {weight.dtype}; convert one, or use autocast"
         )
     return dtype
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
 
 
 def may_reuse_weights(module: nn.Module) -> bool:

@@ -26,6 +26,17 @@ def test_delayed_scaling_repeats_for_a_checkpointed_layer_that_runs_twice(reentr
     assert_same(twin[0].weight.grad, model[0].weight.grad)
 
 
+def test_inference_between_a_checkpoint_and_its_backward_leaves_delayed_scaling_alone():
+    model, x = mlp("float8_delayed"), varied(8, 64)
+    twin = copy.deepcopy(model)
+    model(x).sum().backward()
+    y = checkpoint(twin, x, use_reentrant=False)
+    with torch.inference_mode():
+        twin(x)
+    y.sum().backward()
+    assert_same(twin[0].weight.grad, model[0].weight.grad)
+
+
 def test_evaluation_does_not_clip_to_the_history():
     model, x = mlp("float8_delayed"), torch.randn(8, 64)
     model(x).sum().backward()
