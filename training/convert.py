@@ -69,10 +69,10 @@ def convert_to_mx(
             vars(choice.module)[LEFT_BECAUSE] = choice.outcome
     for name, module in model.named_modules():
         make_parent_call_its_layers(module)
-        vars(module).pop(ASKED_TO_FUSE, None)
         if not fuse:
+            vars(module).pop(ASKED_TO_FUSE, None)
             decoder.unfuse(module)
-        elif first_match([name], skip) is None:
+        elif decoder.is_fused(module) or first_match([name], skip) is None:
             if state_of(module) and swap.is_swapped(module):
                 vars(module)[ASKED_TO_FUSE] = True
             decoder.fuse(module, low_memory)

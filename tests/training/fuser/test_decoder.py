@@ -236,3 +236,12 @@ def test_low_memory_keeps_the_forward_and_needs_fuse():
     got = step(mx.convert_to_mx(model, fuse=True, low_memory=True))
     assert_same(got[0], want[0])
     assert 0 < worst_error(got, want) < 0.08
+
+
+def test_a_fused_layer_that_a_later_call_skips_follows_its_low_memory_and_shows_as_fused():
+    model = mx.convert_to_mx(stock(), fuse=True)
+    want, names = step(model), fused_names(model)
+    mx.convert_to_mx(model, fuse=True, low_memory=True)
+    mx.convert_to_mx(model, fuse=True, skip="model.layers.0")
+    assert_same(step(model), want)
+    assert fused_names(model) == names
