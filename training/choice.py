@@ -10,7 +10,7 @@ from torch import nn
 
 from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.training import layers
-from mxtensor.training.recipes import Recipe, quantized_operands
+from mxtensor.training.recipes import Recipe, listed, quantized_operands
 from mxtensor.training.state import unwrapped
 
 FilterFn = Callable[[nn.Module, str], bool]
@@ -35,7 +35,7 @@ def checked_globs(
     recipes: Iterable[str], filter_fn: FilterFn | None, skip: str | Iterable[str]
 ) -> list[str]:
     """`skip` as a list, once all that chooses layers has been checked."""
-    globs = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else [skip]
+    globs = listed(skip)
     for pattern in (*recipes, *globs):
         if not isinstance(pattern, str):
             raise TypeError(f"layers are named by glob strings, got {pattern!r}")
@@ -133,11 +133,9 @@ def _default_reason(
     block = max([_NARROWEST_FLOAT8, *sides])
     kind = layers.kind_of(module)
     narrowest = min(kind.features(module)) if kind else 0
-    return (
-        f"its {narrowest} features are narrower than a block of {block}"
-        if narrowest < block
-        else None
-    )
+    if narrowest < block:
+        return f"its {narrowest} features are narrower than a block of {block}"
+    return None
 
 
 def _output_heads(model: nn.Module) -> set[nn.Module]:

@@ -30,6 +30,13 @@ class Plan:
     stochastic: bool
     unfolded: "Plan | None"
 
+    def specs(self, gemm: str, grouped: bool = False) -> list[TensorSpec]:
+        """The GEMM's two operands, as a backend sees them."""
+        schemes = (
+            getattr(self, name).stored if getattr(self, gemm) else None for name in GEMMS[gemm]
+        )
+        return [TensorSpec.of(scheme, grouped=grouped) for scheme in schemes]
+
     def backend(
         self,
         gemm: str,
@@ -38,10 +45,7 @@ class Plan:
         requested: str,
         grouped: bool = False,
     ) -> tuple[selection.Backend, str]:
-        schemes = (
-            getattr(self, name).stored if getattr(self, gemm) else None for name in GEMMS[gemm]
-        )
-        a, b = (TensorSpec.of(scheme, grouped=grouped) for scheme in schemes)
+        a, b = self.specs(gemm, grouped)
         return selection.choose(device_facts(device), a, b, dtype, requested)
 
 
@@ -71,3 +75,7 @@ def make_plan(recipe: Recipe, device_gains_from_folding: bool) -> Plan:
         stochastic=any(scheme.stochastic for scheme in used.values()),
         unfolded=make_plan(replace(recipe, fold=False), False) if folded else None,
     )
+
+
+def plan_on(recipe: Recipe, device: torch.device) -> Plan:
+    return make_plan(recipe, device_facts(device).gains_from_folding)

@@ -67,10 +67,7 @@ class Recipe:
     def __post_init__(self) -> None:
         for operand in OPERANDS:
             object.__setattr__(self, operand, as_cast(operand, getattr(self, operand)))
-        given = self.high_precision
-        kept = (
-            list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-        )
+        kept = listed(self.high_precision)
         for gemm in kept:
             check_choice("GEMM", gemm, GEMMS)
         object.__setattr__(self, "high_precision", tuple(gemm for gemm in GEMMS if gemm in kept))
@@ -110,6 +107,11 @@ class Recipe:
         """The inverse of `to_dict`. Missing keys take their defaults."""
         _check_keys(Recipe, values)
         return Recipe(**values)
+
+
+def listed(given: Any) -> list[Any]:
+    """For an argument that is one value or several. A string is one."""
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
 
 
 def _check_keys(kind: type[Cast] | type[Recipe], values: Mapping[str, Any]) -> None:

@@ -9,12 +9,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mxtensor.dispatch.device import device_facts
 from mxtensor.dispatch.matmul import matmul
 from mxtensor.dispatch.operands import Operand
 from mxtensor.quant_kernels import elements, operators
 from mxtensor.quant_kernels.packed import Packed
-from mxtensor.training.plan import Plan, make_plan
+from mxtensor.training.plan import Plan, make_plan, plan_on
 from mxtensor.training.recipes import GEMMS, OPERANDS, Recipe
 
 _REPEATS = 10
@@ -74,7 +73,7 @@ class Totals:
         return math.sqrt(squared / self.exact) if self.exact else 0.0 if squared == 0 else math.inf
 
     def add(self, recipe: Recipe, gemm: str, tensors: Tensors, exact: Tensor) -> None:
-        here = make_plan(recipe, device_facts(exact.device).gains_from_folding)
+        here = plan_on(recipe, exact.device)
         folding, matrices = make_plan(recipe, True), tensors.along_k(gemm, recipe.hadamard)
         plans = [folding.unfolded, folding] if folding.unfolded else [here]
         operands = [casts(plan, gemm, matrices) for plan in plans]
@@ -122,7 +121,7 @@ def usual_error(recipe: Recipe, gemm: str) -> float:
 def seconds(recipe: Recipe | None, gemm: str, tensors: Tensors) -> float:
     """Of the GEMM in eager mode with its two casts, or without a recipe of the plain one."""
     x = tensors.input
-    plan = make_plan(recipe, device_facts(x.device).gains_from_folding) if recipe else None
+    plan = plan_on(recipe, x.device) if recipe else None
 
     def work() -> Tensor:
         a, b = matrices = tensors.along_k(gemm, bool(recipe and recipe.hadamard))

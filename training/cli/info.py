@@ -8,18 +8,17 @@ from rich.table import Table
 from mxtensor.dispatch.device import device_facts
 from mxtensor.dispatch.selection import AUTO
 from mxtensor.quant_kernels.operators import cast_backend
-from mxtensor.training.plan import make_plan
+from mxtensor.training.plan import plan_on
 from mxtensor.training.recipes import RECIPES
 
 
 def run(console: Console, device: torch.device) -> None:
-    facts = device_facts(device)
     casts, why = cast_backend(device)
-    console.print(f"device: {facts}\ntorch:  {torch.__version__}")
+    console.print(f"device: {device_facts(device)}\ntorch:  {torch.__version__}")
     console.print(f"casts:  {casts}" + f" ({why})" * bool(why))
     table = Table("recipe", "matmul", "why not faster", box=box.SIMPLE_HEAD)
     for name, recipe in RECIPES.items():
-        plan = make_plan(recipe, facts.gains_from_folding)
+        plan = plan_on(recipe, device)
         backend, reason = plan.backend("forward", device, torch.bfloat16, AUTO)
         table.add_row(name, backend.name + ", folded" * plan.folded, reason)
     console.print(table)

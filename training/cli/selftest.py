@@ -23,7 +23,7 @@ from mxtensor.training.attention.function import attention
 from mxtensor.training.audit import measure
 from mxtensor.training.convert import convert_to_mx
 from mxtensor.training.experts.function import grouped_mm
-from mxtensor.training.plan import make_plan
+from mxtensor.training.plan import plan_on
 from mxtensor.training.recipes import GEMMS, RECIPES, Recipe
 from mxtensor.training.serving.packing import quantize_weights
 from mxtensor.training.serving.state import Packing
@@ -76,14 +76,8 @@ def _checks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Pairs
                 recipe = replace(
                     RECIPES[name], grad=replace(RECIPES[name].grad, rounding="nearest")
                 )
-                plan = make_plan(recipe, facts.gains_from_folding)
-                specs = (
-                    [
-                        TensorSpec.of(getattr(plan, operand).stored, grouped=grouped)
-                        for operand in pair
-                    ]
-                    for pair in GEMMS.values()
-                )
+                plan = plan_on(recipe, device)
+                specs = (plan.specs(gemm, grouped) for gemm in GEMMS)
                 if not any(backend.refuses(facts, a, b, _DTYPE) for a, b in specs):
                     label = f"{name} {'experts' if grouped else 'layer'}" + ", folded" * plan.folded
                     yield label, backend.name, functools.partial(_training, recipe, grouped, device)
@@ -116,7 +110,7 @@ def _training(recipe: Recipe, grouped: bool, device: torch.device) -> Pairs:
         y = layer(leaves[0])
     results = y, *torch.autograd.grad(y, leaves, grad.to(device))
 
-    plan = make_plan(recipe, device_facts(device).gains_from_folding)
+    plan = plan_on(recipe, device)
     groups = [*map(measure.Tensors, x.split(sizes), weights, grad.split(sizes))]
     wanted = (
         [

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import mxtensor as mx
-from mxtensor.training.audit import run
+from mxtensor.training.audit import probe
 from mxtensor.training.cli.main import main
 from tests.helpers import assert_same, relative_error, varied
 from tests.training.serving.models import TOKENS, small
@@ -146,7 +146,7 @@ def test_it_suggests_the_layer_whose_products_cancel():
 
 
 def test_a_layer_that_would_run_slower_is_listed_apart(monkeypatch):
-    monkeypatch.setattr(run, "_TIMED_DEVICES", ("cpu",))
+    monkeypatch.setattr(probe, "_TIMED_DEVICES", ("cpu",))
     model = nn.Sequential(nn.Linear(32, 32))
     report = mx.audit(model, lambda: model(torch.randn(32, 32)).square().sum().backward())
     assert all(0 < row.speedup < 1 for row in report.gemms)
