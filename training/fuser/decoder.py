@@ -32,7 +32,7 @@ _ROLES = {
     for role in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
 }
 _SILUS = ("torch.nn.modules.activation.SiLU", "transformers.activations.SiLUActivation")
-QKV, GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
+_QKV, _GATE_UP = ("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj")
 _ADD, _BRANCH = AddExtraInput(), MakeExtraOutput()
 # The rules that users add later are written for public operations, not for these.
 _BUILT_IN = rules.Rules(list(rules.RULES.forward), list(rules.RULES.backward), known={})
@@ -71,8 +71,8 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
     if args:
         return self._mx_base.forward(self, hidden_states, *args, **kwargs)
     attention, mlp = self.self_attn, self.mlp
-    if attention_obstacle(self) is None:
-        norm, projections = _StockNorm(self.input_layernorm), _StockProjections(attention, QKV)
+    if _attention_obstacle(self) is None:
+        norm, projections = _StockNorm(self.input_layernorm), _StockProjections(attention, _QKV)
         ops: list[Operation] = [_BRANCH, norm, projections]
         names = ["residual", "input_layernorm", "self_attn"]
         *outputs, residual = run(ops, names, hidden_states, (), _BUILT_IN)
@@ -82,11 +82,11 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
         residual, normed = hidden_states, self.input_layernorm(hidden_states)
     attended = attention(hidden_states=normed, **kwargs)[0]
 
-    if mlp_obstacle(self) is not None:
+    if _mlp_obstacle(self) is not None:
         residual = residual + attended
         return residual + mlp(self.post_attention_layernorm(residual))
     ops = [_ADD, _BRANCH, _StockNorm(self.post_attention_layernorm)]
-    ops += _StockProjections(mlp, GATE_UP), _StockSwiGLU(self._mx_low_memory)
+    ops += _StockProjections(mlp, _GATE_UP), _StockSwiGLU(self._mx_low_memory)
     ops += [_StockProjections(mlp, ["down_proj"])]
     names = ["add", "residual", "post_attention_layernorm", "mlp", "mlp.act_fn", "mlp.down_proj"]
     y, residual = run(ops, names, attended, [residual], _BUILT_IN)
@@ -94,11 +94,10 @@ def _layer_forward(self: Any, hidden_states: Tensor, *args: Any, **kwargs: Any) 
 
 
 def _attention_forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-    forward = self._mx_base.forward
+    stock = self._mx_base.forward
     # The compiler fuses the stock rotary embedding itself.
-    return (forward if torch.compiler.is_compiling() else rotary.fused(forward))(
-        self, *args, **kwargs
-    )
+    forward = stock if torch.compiler.is_compiling() else rotary.fused(stock)
+    return forward(self, *args, **kwargs)
 
 
 def _norm_forward(self: Any, hidden_states: Tensor) -> Any:
@@ -117,15 +116,15 @@ _FORWARDS: dict[str, Any] = {
 def obstacles(model: nn.Module) -> dict[nn.Module, str | None]:
     """For the modules in fused decoder layers: what keeps each from being fused, or None."""
     found: dict[nn.Module, str | None] = {}
-    for layer in filter(is_fused_layer, model.modules()):
+    for layer in filter(_is_fused_layer, model.modules()):
         attention, mlp = layer.get_submodule("self_attn"), layer.get_submodule("mlp")
-        found |= dict.fromkeys(attention.modules(), attention_obstacle(layer))
-        found |= dict.fromkeys(mlp.modules(), mlp_obstacle(layer))
+        found |= dict.fromkeys(attention.modules(), _attention_obstacle(layer))
+        found |= dict.fromkeys(mlp.modules(), _mlp_obstacle(layer))
         found[getattr(attention, "o_proj", layer)] = "it reads attention's output"
     return found
 
 
-def attention_obstacle(layer: Any) -> str | None:
+def _attention_obstacle(layer: Any) -> str | None:
     """Why q, k and v can't share a fused norm and cast."""
     attention = layer.self_attn
     if type(attention).forward is not _attention_forward:
@@ -133,10 +132,10 @@ def attention_obstacle(layer: Any) -> str | None:
     sees_input = attention._forward_pre_hooks or attention._forward_hooks_with_kwargs
     if sees_input or "forward" in attention.__dict__:
         return "self_attn has a hook that sees its input"
-    return _norm_obstacle(layer, "input_layernorm") or _linear_obstacle(attention, QKV)
+    return _norm_obstacle(layer, "input_layernorm") or _linear_obstacle(attention, _QKV)
 
 
-def mlp_obstacle(layer: Any) -> str | None:
+def _mlp_obstacle(layer: Any) -> str | None:
     mlp = layer.mlp
     if _role_of(type(mlp)) != "MLP" or swap.is_intercepted(mlp):
         return "mlp has hooks or is not the stock one"
@@ -144,7 +143,7 @@ def mlp_obstacle(layer: Any) -> str | None:
         return "act_fn has hooks or is not SiLU"
     return (
         _norm_obstacle(layer, "post_attention_layernorm")
-        or _linear_obstacle(mlp, GATE_UP)
+        or _linear_obstacle(mlp, _GATE_UP)
         or _linear_obstacle(mlp, ["down_proj"])
     )
 
@@ -186,7 +185,7 @@ def is_fused(module: nn.Module) -> bool:
     return _fused_role(module) is not None
 
 
-def is_fused_layer(module: nn.Module) -> bool:
+def _is_fused_layer(module: nn.Module) -> bool:
     return _fused_role(module) == "DecoderLayer"
 
 
@@ -199,12 +198,12 @@ def fuse(module: Any, low_memory: bool) -> None:
     """Give the module its fused forward, if it has one."""
     if _role_of(type(module)) in _FORWARDS and not swap.has_patched_forward(module):
         swap.swap_class(module, _fused_class(module.__class__))
-    if is_fused_layer(module):
+    if _is_fused_layer(module):
         _set_low_memory(module, low_memory)
 
 
 def unfuse(module: nn.Module) -> None:
-    if is_fused_layer(module):
+    if _is_fused_layer(module):
         _set_low_memory(module, False)
         del vars(module)["_mx_low_memory"]
     if is_fused(module):

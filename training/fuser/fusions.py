@@ -101,10 +101,8 @@ def _activation_forward(contexts: Sequence[Context], x: Any) -> Any:
     source, like = activation.op._begin(activation, inputs), inputs[0]
     if quantize is not None:
         return quantize.op._of(source, like)
-    gemms, held = (
-        linear.op._begin(linear, like.dtype, like.device),
-        activation.op._saved(activation),
-    )
+    gemms = linear.op._begin(linear, like.dtype, like.device)
+    held = activation.op._saved(activation)
     return linear.op._project(linear, gemms, source, like, held=held, bias=_bias_of(bias))
 
 

@@ -98,7 +98,7 @@ class Projection(Operation):
         if x is None:
             x = made if isinstance(made, Tensor) else fused_operators.evaluate(source)
 
-        outputs, held_layers = [], []
+        outputs, saved = [], []
         for prefix, gemms in zip(self._layers(), all_gemms, strict=True):
             weight, added = ctx.parameters[f"{prefix}weight"], ctx.parameters.get(f"{prefix}bias")
             added = bias if added is None else added
@@ -107,12 +107,12 @@ class Projection(Operation):
             y, maxima = gemms.forward(x, weight, added, measure)
             outputs.append(with_rows_of(like, y))
             kept = weight if gemms.call.needs_dgrad else None
-            held_layers.append(HeldLayer(gemms, kept, maxima, weight.dtype))
+            saved.append(HeldLayer(gemms, kept, maxima, weight.dtype))
         form = either(casts.by_columns, source if held is None else held)
         held_input = HeldInput(
             form if reader.call.needs_wgrad else None, casts.maxima, source.dtype
         )
-        ctx.saved = held_input, *held_layers
+        ctx.saved = held_input, *saved
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _cast_gradients(self, ctx: Context, grads: Sequence[Tensor]) -> list[Gradient]:

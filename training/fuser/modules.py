@@ -70,7 +70,7 @@ class Sequential(nn.Sequential):
         _check_extra_inputs(_leaves(self, "", through_hooks=True), len(extra_inputs))
         x, remaining, extra_outputs = input, list(extra_inputs), []
         for segment in _segments(_leaves(self, "")):
-            inner = [leaf for named in segment for _, leaf in _within(named, through_hooks=True)]
+            inner = [leaf for _, module in segment for leaf in _within(module)]
             taken = [remaining.pop(0) for leaf in inner if _takes_extra(leaf)]
             if _is_fusible(segment[0][1]):
                 names, ops = zip(*segment, strict=True)
@@ -99,19 +99,21 @@ class Sequential(nn.Sequential):
 
 
 def _leaves(container: Sequential, prefix: str, through_hooks: bool = False) -> list[Named]:
-    return [
-        leaf
-        for key, module in container._modules.items()
-        for leaf in _within((prefix + key, module), through_hooks, labelled=False)
-    ]
-
-
-def _within(named: Named, through_hooks: bool, labelled: bool = True) -> list[Named]:
     """A nested `Sequential` is opened up, so that its operations fuse with those around it."""
-    name, module = named
-    if isinstance(module, Sequential) and (through_hooks or _is_only(module, Sequential)):
-        return _leaves(module, f"{name}.", through_hooks)
-    return [(name if labelled else f"{name} ({type(module).__name__})", module)]
+    leaves: list[Named] = []
+    for key, module in container._modules.items():
+        if isinstance(module, Sequential) and (through_hooks or _is_only(module, Sequential)):
+            leaves += _leaves(module, f"{prefix}{key}.", through_hooks)
+        else:
+            leaves.append((f"{prefix}{key} ({type(module).__name__})", module))
+    return leaves
+
+
+def _within(module: nn.Module) -> list[nn.Module]:
+    """The module; or the leaves of a `Sequential` that has to be called, as for its hooks."""
+    if isinstance(module, Sequential):
+        return [leaf for _, leaf in _leaves(module, "", through_hooks=True)]
+    return [module]
 
 
 def _is_only(module: nn.Module, kind: type[nn.Module]) -> bool:
