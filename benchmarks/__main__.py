@@ -34,6 +34,7 @@ SUITES = {
     "chunking": chunking.run,
     "experts": experts.run,
     "serving": serving.run,
+    "packed_experts": serving.experts,
     "attention": attention.run,
     # Last, because the profiler slows every later launch.
     "breakdown": breakdown.run,

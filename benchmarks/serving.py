@@ -45,9 +45,33 @@ def works(
     }
 
 
+def expert_works(
+    features: int, outputs: int, sizes: list[int], device: torch.device
+) -> dict[str, Callable[[], Tensor]]:
+    """`torch._grouped_mm` on plain and on packed experts, with `sizes` tokens each."""
+    weights = torch.randn(len(sizes), outputs, features, device=device, dtype=torch.bfloat16)
+    x = torch.randn(sum(sizes), features, device=device, dtype=torch.bfloat16)
+    offsets = torch.tensor(sizes, device=device).cumsum(0, dtype=torch.int32)
+    products = {"bf16": functools.partial(torch._grouped_mm, x, weights.mT, offsets)}
+    for format in "mxfp8", "mxfp4":
+        packed = mx.to_mx(weights, format, swizzle=False)
+        products[format] = functools.partial(torch._grouped_mm, x, packed.mT, offsets)
+        want = torch._grouped_mm(x, packed.dequantize().mT, offsets)
+        checked_error(format, [products[format]()], [want], 6e-3)
+    return products
+
+
+def experts() -> Iterator[Row]:
+    for sizes in [1, 0, 0, 0, 0, 1, 0, 0], [4] * 8, [16] * 8:
+        eager = expert_works(4096, 14336, sizes, torch.device("cuda"))
+        times = milliseconds({name: captured(work) for name, work in eager.items()}, repeats=10)
+        row: Row = {"tokens per expert": sizes, "bf16 us": round(times["bf16"] * 1000)}
+        yield row | {name: round(times["bf16"] / times[name], 2) for name in ("mxfp8", "mxfp4")}
+
+
 def run() -> Iterator[Row]:
     for features, outputs in (4096, 14336), (14336, 4096):
-        for tokens in 1, 16, 64, 4096:
+        for tokens in 1, 8, 16, 64, 4096:
             eager = works(features, outputs, tokens, _COPIES, torch.device("cuda"))
             times = milliseconds({name: captured(work) for name, work in eager.items()}, repeats=10)
             row: Row = {"weight": f"{outputs} x {features}", "tokens": tokens}

@@ -31,6 +31,11 @@ def test_each_serving_contender_agrees_with_its_decoded_weight():
     assert all(relative_error(work()[1], works["bf16"]()[1]) < 0.2 for work in works.values())
 
 
+def test_the_packed_experts_agree_with_the_plain_ones():
+    works = serving.expert_works(64, 96, [3, 0, 2], torch.device("cpu"))
+    assert 0.01 < relative_error(works["mxfp8"](), works["bf16"]()) < 0.05
+
+
 def test_the_convergence_runs_follow_bf16(tmp_path):
     sizes = ["--width=64", "--layers=1", "--context=16", "--batch=2", "--steps=2"]
     convergence.main([*sizes, "--device=cpu", f"--out={tmp_path / 'curves'}"])

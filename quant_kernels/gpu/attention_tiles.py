@@ -4,7 +4,7 @@ import functools
 
 import torch
 
-from mxtensor.quant_kernels.gpu.tiles import Tile, _power_of_two, resident_programs
+from mxtensor.quant_kernels.gpu.tiles import Tile, power_of_two, resident_programs
 from mxtensor.quant_kernels.scheme import ceil_div
 
 _MMA_ROWS = 16
@@ -19,7 +19,7 @@ def main(size: int, queries: int, bits: int) -> tuple[Tile, int]:
 
     One warp is the fastest where its registers suffice, which is only for 4-bit elements.
     """
-    blocks = max(_power_of_two(ceil_div(size, 32)), 2)
+    blocks = max(power_of_two(ceil_div(size, 32)), 2)
     rows = _MMA_ROWS if blocks * queries <= _MMA_ROWS or blocks > 4 else 2 * _MMA_ROWS
     is_small = rows == _MMA_ROWS and blocks <= 4
     warps = 1 if is_small and bits == 4 else 2
@@ -33,4 +33,4 @@ def splits(device: torch.device, tile: Tile, programs: int, tokens: int) -> int:
 
 @functools.cache
 def merge(size: int) -> Tile:
-    return Tile(32, max(_power_of_two(size), 32), 4)
+    return Tile(32, max(power_of_two(size), 32), 4)

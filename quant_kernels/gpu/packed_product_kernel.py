@@ -59,11 +59,11 @@ def packed_product_kernel(
     R: tl.constexpr,
     C: tl.constexpr,
     STAGES: tl.constexpr,
-    WARPS: tl.constexpr,
+    SHARERS: tl.constexpr,
     SPAN: tl.constexpr,
-    WHOLE: tl.constexpr,
+    UNMASKED: tl.constexpr,
 ) -> None:
-    """`WARPS` take a part of each step's columns each. If it is 1, they share out the rows."""
+    """`SHARERS` and `SPAN` are as in `tiles.PackedProduct`."""
     DTYPE: tl.constexpr = x_ptr.dtype.element_ty
     down = tl.cdiv(outputs, R)
     first_output, part = tl.program_id(0) % down * R, tl.program_id(0) // down
@@ -82,7 +82,7 @@ def packed_product_kernel(
     steps, rows = tl.cdiv(length, C), count.to(tl.int64) * outputs
     for first in range(start, end, M):
         own_ptr = x_ptr + tl.cast(first, tl.int64) * stride
-        total = tl.zeros((R, M) if WARPS == 1 else (WARPS, R, M), tl.float32)
+        total = tl.zeros((R, M) if SHARERS == 1 else (SHARERS, R, M), tl.float32)
         for step in tl.range(
             split * steps // splits, (split + 1) * steps // splits, num_stages=STAGES
         ):
@@ -92,11 +92,11 @@ def packed_product_kernel(
                 stride,
                 left,
                 stop - first,
-                None if WHOLE else length,
+                None if UNMASKED else length,
                 S.element.bits,
                 M,
                 C,
-                WARPS,
+                SHARERS,
                 SPAN,
             )
             weights = load_weights(
@@ -111,12 +111,12 @@ def packed_product_kernel(
                 DTYPE,
                 R,
                 C,
-                WARPS,
+                SHARERS,
                 SPAN,
-                WHOLE,
+                UNMASKED,
             )
             total = tl.dot(weights, x, total)
-        if WARPS > 1:
+        if SHARERS > 1:
             total = _sum_of_four(total)
         if tensor_scale_ptr is not None:
             total *= tl.load(tensor_scale_ptr)
@@ -145,7 +145,9 @@ def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, bounds: Tenso
     x, scheme = x if x.stride(1) == 1 else x.contiguous(), weight.scheme
     (tokens, length), count = x.shape, 1 if bounds is None else len(bounds) - 1
     outputs = weight.rows // count
-    tile, height, *sharing = tiles.packed_product(ceil_div(tokens, count), scheme, x.dtype)
+    # A group with more tokens than a tile decodes its weights again, so allow twice the mean.
+    expected = min(ceil_div(2 * tokens, count), tokens)
+    tile, height, *sharing = tiles.packed_product(expected, scheme, x.dtype)
     busy = ceil_div(tokens, height) if bounds is None else min(count, tokens)
     programs = busy * ceil_div(outputs, tile.rows)
     splits = tiles.splits_of_sum(x.device, tile, programs, ceil_div(length, tile.columns))
@@ -154,7 +156,7 @@ def packed_product(x: Tensor, weight: Packed, bias: Tensor | None, bounds: Tenso
     parts = weight.codes.contiguous(), weight.scales.contiguous(), weight.tensor_scale
     sizes = count, tokens, outputs, length, weight.width, scheme.blocks_in(weight.width), splits
     constants = (
-        triton.next_power_of_2(count),
+        tiles.power_of_two(count),
         height,
         tile.rows,
         tile.columns,

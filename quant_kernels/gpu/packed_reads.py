@@ -20,27 +20,27 @@ def _load(
     columns: tl.tensor,
     R: tl.constexpr,
     C: tl.constexpr,
-    WARPS: tl.constexpr,
+    SHARERS: tl.constexpr,
     OWN: tl.constexpr,
     REPEAT: tl.constexpr = 1,
     STREAMED: tl.constexpr = False,
 ) -> tl.tensor:
     """A tile with each column `REPEAT` times, and zeros past `rows` and `columns`, if given.
 
-    Where `WARPS` share the sum, the addresses are listed in the order of the MMA's registers, for
+    Where `SHARERS` share the sum, the addresses are listed in the order of the MMA's registers, for
     threads that `OWN` so many neighbours. The compiler then finds nothing to move, and the tile
     never passes through shared memory.
     """
     WIDE: tl.constexpr = min(OWN, 128 // pointer.dtype.element_ty.primitive_bitwidth)
     PIECES: tl.constexpr = OWN // WIDE
-    SPANS: tl.constexpr = C // (4 * OWN * WARPS)
-    if WARPS == 1:
+    SPANS: tl.constexpr = C // (4 * OWN * SHARERS)
+    if SHARERS == 1:
         row, column = tl.arange(0, R)[:, None], tl.arange(0, C)[None, :] // REPEAT
         pointer = pointer + row.to(tl.int64) * stride + column + left
     else:
         index = tl.arange(0, R * C)
-        lane, warp = index // WIDE % 32, index // (32 * WIDE) % WARPS
-        load = index // (32 * WIDE * WARPS)
+        lane, warp = index // WIDE % 32, index // (32 * WIDE) % SHARERS
+        load = index // (32 * WIDE * SHARERS)
         row, span = load // (PIECES * SPANS) * 8 + lane // 4, warp * SPANS + load // PIECES % SPANS
         column = ((span * 4 + lane % 4) * OWN + load % PIECES * WIDE + index % WIDE) // REPEAT
         pointer = tl.max_contiguous(pointer + row.to(tl.int64) * stride + column + left, WIDE)
@@ -54,26 +54,26 @@ def _load(
         tile = tl.load(pointer, row < rows, 0, cache_modifier=CACHE)
     else:
         tile = tl.load(pointer, (row < rows) & (column < columns - left), 0, cache_modifier=CACHE)
-    if WARPS > 1:
-        tile = tl.reshape(tile, (R // 8, SPANS, PIECES, WARPS, 8, 4, WIDE))
+    if SHARERS > 1:
+        tile = tl.reshape(tile, (R // 8, SPANS, PIECES, SHARERS, 8, 4, WIDE))
         tile = tl.reshape(tl.permute(tile, (0, 4, 3, 1, 5, 2, 6)), (R, C))
     return tile
 
 
 @triton.jit
 def _by_thread(
-    tile: tl.tensor, BITS: tl.constexpr, WARPS: tl.constexpr, SPAN: tl.constexpr
+    tile: tl.tensor, BITS: tl.constexpr, SHARERS: tl.constexpr, SPAN: tl.constexpr
 ) -> tl.tensor:
-    """The operand of a dot. With several `WARPS`, each has a matrix of its own in a batch."""
+    """The operand of a dot. Each of several `SHARERS` has a matrix of its own in a batch."""
     R: tl.constexpr = tile.shape[0]
     C: tl.constexpr = tile.shape[1]
     # The neighbours that Triton gives one thread, in a warp group's MMA and in a warp's.
-    RUN: tl.constexpr = 2 if WARPS == 1 else 32 // BITS
+    RUN: tl.constexpr = 2 if SHARERS == 1 else 32 // BITS
     tile = tl.permute(tl.reshape(tile, (R, C // (4 * SPAN), 4, SPAN // RUN, RUN)), (0, 1, 3, 2, 4))
-    if WARPS == 1:
+    if SHARERS == 1:
         return tl.reshape(tile, (R, C))
     else:
-        return tl.permute(tl.reshape(tile, (R, WARPS, C // WARPS)), (1, 0, 2))
+        return tl.permute(tl.reshape(tile, (R, SHARERS, C // SHARERS)), (1, 0, 2))
 
 
 @triton.jit
@@ -114,14 +114,14 @@ def load_tokens(
     BITS: tl.constexpr,
     M: tl.constexpr,
     C: tl.constexpr,
-    WARPS: tl.constexpr,
+    SHARERS: tl.constexpr,
     SPAN: tl.constexpr,
 ) -> tl.tensor:
     """The dot's right operand, in the order that `load_weights` gives codes of `BITS` bits."""
-    x = _load(pointer, stride, left, tokens, length, M, C, WARPS, SPAN)
+    x = _load(pointer, stride, left, tokens, length, M, C, SHARERS, SPAN)
     if BITS == 4 and x.dtype == tl.bfloat16:
         x = tl.reshape(tl.permute(tl.reshape(x, (M, C // 8, 2, 4)), (0, 1, 3, 2)), (M, C))
-    return tl.trans(_by_thread(x, BITS, WARPS, SPAN))
+    return tl.trans(_by_thread(x, BITS, SHARERS, SPAN))
 
 
 @triton.jit
@@ -137,20 +137,23 @@ def load_weights(
     DTYPE: tl.constexpr,
     R: tl.constexpr,
     C: tl.constexpr,
-    WARPS: tl.constexpr,
+    SHARERS: tl.constexpr,
     SPAN: tl.constexpr,
-    WHOLE: tl.constexpr,
+    UNMASKED: tl.constexpr,
 ) -> tl.tensor:
-    """The dot's left operand, decoded. Where every tile is `WHOLE`, no load needs a mask."""
+    """The dot's left operand, decoded. `UNMASKED` says that every tile is whole."""
     ELEMENT: tl.constexpr = S.element
     BLOCK: tl.constexpr = S.block_columns
-    row, height = top + tl.arange(0, R), None if WHOLE else tl.minimum(rows - top, R).to(tl.int32)
+    row, height = (
+        top + tl.arange(0, R),
+        None if UNMASKED else tl.minimum(rows - top, R).to(tl.int32),
+    )
     if S.swizzled:
         scales = load_block_scales(scales_ptr, row, left, rows, blocks, S, C)
     else:
         first = left // C * (C // BLOCK)
         scales_ptr += top * blocks
-        SHARE: tl.constexpr = BLOCK if WARPS == 1 else min(SPAN, BLOCK)
+        SHARE: tl.constexpr = BLOCK if SHARERS == 1 else min(SPAN, BLOCK)
         scales = _load(
             scales_ptr,
             blocks,
@@ -159,7 +162,7 @@ def load_weights(
             blocks,
             R,
             C // SHARE,
-            WARPS,
+            SHARERS,
             SPAN // SHARE,
             BLOCK // SHARE,
         )
@@ -170,7 +173,7 @@ def load_weights(
         words, first = width // 32 * 4, left // 32 * 4
         pointer = codes_ptr.to(tl.pointer_type(tl.uint32)) + top * words
         codes = _load(
-            pointer, words, first, height, words, R, C // 8, WARPS, SPAN // 8, STREAMED=True
+            pointer, words, first, height, words, R, C // 8, SHARERS, SPAN // 8, STREAMED=True
         )
         elements = _fp4_as_bf16(codes)
     elif ELEMENT.bits == 8:
@@ -183,7 +186,7 @@ def load_weights(
             size,
             R,
             C,
-            WARPS,
+            SHARERS,
             SPAN,
             STREAMED=True,
         )
@@ -196,8 +199,8 @@ def load_weights(
     scales = tl.broadcast_to(
         scales.to(EXACT)[:, :, None], (R, scales.shape[1], C // scales.shape[1])
     )
-    weights = _by_thread(elements.to(EXACT), ELEMENT.bits, WARPS, SPAN)
-    weights *= _by_thread(tl.reshape(scales, (R, C)), ELEMENT.bits, WARPS, SPAN)
+    weights = _by_thread(elements.to(EXACT), ELEMENT.bits, SHARERS, SPAN)
+    weights *= _by_thread(tl.reshape(scales, (R, C)), ELEMENT.bits, SHARERS, SPAN)
     if tl.float16 == DTYPE:
         weights = tl.clamp(weights, -65504.0, 65504.0, tl.PropagateNan.ALL)
     return weights.to(DTYPE)

@@ -96,7 +96,7 @@ def activation_backward(schemes: Sequence[Scheme], direct: bool) -> Tile:
 
 
 def rotary(half: int) -> Tile:
-    columns = _power_of_two(half)
+    columns = power_of_two(half)
     return Tile(max(1024 // columns, 1), columns, 4, contracts=False)
 
 
@@ -105,7 +105,7 @@ class PackedProduct(NamedTuple):
     tokens: int
     """How many meet a tile of weights at once."""
     sharers: int = 1
-    """The warps that take a part of each step's columns each. If 1, they share out the rows."""
+    """4 if each warp takes a part of a step's columns, or 1 if they share out the rows."""
     span: int = 32
     """The neighbouring elements of a row that one thread takes."""
 
@@ -117,7 +117,7 @@ def packed_product(tokens: int, scheme: Scheme, dtype: torch.dtype) -> PackedPro
         return PackedProduct(Tile(16, 512, 4, registers=64 if bits == 4 else 72), 8, 4, 128 // bits)
     if tokens <= 16:
         return PackedProduct(Tile(64, 256, 4, stages=3, registers=255), 16)
-    return PackedProduct(Tile(128, 128, 4, stages=3, registers=255), min(_power_of_two(tokens), 64))
+    return PackedProduct(Tile(128, 128, 4, stages=3, registers=255), min(power_of_two(tokens), 64))
 
 
 def splits_of_sum(device: torch.device, tile: Tile, programs: int, steps: int) -> int:
@@ -138,7 +138,7 @@ def holds_whole_rows(scheme: Scheme, length: int, columnwise: bool) -> bool:
 
 @functools.cache
 def whole_rows(width: int, persistent: bool) -> Tile:
-    columns = max(_power_of_two(width), 256)
+    columns = max(power_of_two(width), 256)
     if persistent:
         rows = max(8192 // columns, 1)
         return Tile(rows, columns, rows * columns // 1024, stages=3)
@@ -147,14 +147,14 @@ def whole_rows(width: int, persistent: bool) -> Tile:
 
 @functools.cache
 def norm_rows(width: int) -> Tile:
-    columns = max(_power_of_two(width), 128)
+    columns = max(power_of_two(width), 128)
     rows = max(4096 // columns, 1)
     return Tile(rows, columns, rows * columns // 1024, stages=3)
 
 
 @functools.cache
 def norm_backward_rows(width: int) -> Tile:
-    columns = _power_of_two(width)
+    columns = power_of_two(width)
     return Tile(max(8192 // columns, 1), columns, 16, stages=3)
 
 
@@ -180,5 +180,5 @@ def _processors(device: torch.device) -> tuple[int, int]:
     return properties.multi_processor_count, properties.shared_memory_per_multiprocessor
 
 
-def _power_of_two(n: int) -> int:
+def power_of_two(n: int) -> int:
     return 1 << (n - 1).bit_length()

@@ -16,7 +16,7 @@ CASES = {
     "mxint8, whole tiles": ("mxint8", BF16, False, [8], 32, 1024),
     "mxfp4, split": ("mxfp4", BF16, False, [16], 64, 2048),
     "mxfp4, few tokens, split": ("mxfp4", BF16, False, [3], 70, 4130),
-    "nvfp4, experts with few tokens": ("nvfp4", BF16, False, [0, 11, 0, 1], 24, 600),
+    "nvfp4, experts with few tokens": ("nvfp4", BF16, False, [0, 11, 0, 1, 0], 24, 600),
     "nvfp4, two token tiles": ("nvfp4", BF16, True, [67], 130, 200),
     "mxfp4, experts": ("mxfp4", BF16, True, [0, 0, 3, 0, 20, 1, 0], 40, 96),
     "nvfp4, fewer tokens than experts": ("nvfp4", FP16, False, [0, 1, 0, 0, 2], 10, 1050),
