@@ -21,9 +21,9 @@ from mxtensor.training.experts.routing import Routing
 from mxtensor.training.explain import explain
 from mxtensor.training.recipes import Cast, Recipe
 from mxtensor.training.reuse import reuse_weight_casts
+from mxtensor.training.scaling_state import load_scaling_state, scaling_state
 from mxtensor.training.serving.checkpoint import load, save
 from mxtensor.training.serving.packing import quantize_weights
-from mxtensor.training.state import load_scaling_state, scaling_state
 
 if TYPE_CHECKING:
     from mxtensor import hf as hf

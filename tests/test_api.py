@@ -43,8 +43,10 @@ def entries():
             if inspect.ismodule(value):
                 continue
             is_class = inspect.isclass(value)
-            is_made_by_us = is_class and issubclass(value, torch.Tensor)
+            is_made_by_us = is_class and issubclass(value, (torch.Tensor, mx.ops.Context))
             shown = "" if is_made_by_us else signature(value.__init__ if is_class else value)
+            # These take the arguments of their base class in PyTorch.
+            shown = shown.replace("(*args, **kwargs)", "")
             own = list(members(value)) if is_class and module is not mx.backends else []
             yield f"{prefix}.{name}{shown}", inspect.cleandoc(value.__doc__ or ""), own
     for result in Audit, GemmAudit, Explanation, LayerReport, Trace, Event:
@@ -131,23 +133,23 @@ mx.to_torchao(tensor)
 mx.TorchAOConfig(*, recipe='mxfp8')
 mx.trace()
 mx.use_backend(name)
-mx.ops.AddExtraInput(*args, **kwargs)
+mx.ops.AddExtraInput
 mx.ops.AllGather(group=None, *, dim=0, config=None, workspace=None)
 mx.ops.AllReduce(group=None, *, in_backward=False, config=None, workspace=None)
 mx.ops.Bias(features, *, device=None, dtype=None)
 mx.ops.ClampedSwiGLU(*, limit=7.0, alpha=1.702, save_quantized=False)
 mx.ops.ConstantScale(scale)
-mx.ops.Context(op, name, needs_input_grad, needs)
+mx.ops.Context
 mx.ops.Dropout(p=0.5)
-mx.ops.FusibleOperation(*args, **kwargs)
+mx.ops.FusibleOperation
   op_backward(ctx, grad)
   op_forward(ctx, x)
 mx.ops.Fusion(*, name, length, run, backward=None)
 mx.ops.GEGLU(approximate='none', *, save_quantized=False)
 mx.ops.GELU(approximate='none', *, save_quantized=False)
-mx.ops.LayerNorm(*args, **kwargs)
+mx.ops.LayerNorm
 mx.ops.Linear(in_features, out_features, bias=True, device=None, dtype=None, *, recipe='mxfp8', recompute_input=False)
-mx.ops.MakeExtraOutput(*args, **kwargs)
+mx.ops.MakeExtraOutput
 mx.ops.Quantize(cast='mxfp8')
 mx.ops.ReduceScatter(group=None, *, dim=0, config=None, workspace=None)
 mx.ops.register_backward_rule(rule)
@@ -155,7 +157,7 @@ mx.ops.register_forward_rule(rule)
 mx.ops.ReGLU(*, save_quantized=False)
 mx.ops.ReLU(*, save_quantized=False)
 mx.ops.Reshape(shape)
-mx.ops.RMSNorm(*args, **kwargs)
+mx.ops.RMSNorm
 mx.ops.Sequential(*args)
   plan()
 mx.ops.SiLU(*, save_quantized=False)

@@ -2,7 +2,6 @@
 
 import json
 import types
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -240,34 +239,3 @@ def state_of(module: nn.Module) -> LayerState | None:
 def unwrapped(name: str) -> str:
     """A module's name without what `torch.compile` and PyTorch's wrappers add to it."""
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def scaling_state(model: nn.Module) -> dict[str, Tensor]:
-    """A copy of each delayed-scaling history, by layer name, to save beside the state dict."""
-    return {name: torch.stack(state.histories) for name, state in _with_history(model).items()}
-
-
-def load_scaling_state(model: nn.Module, saved: Mapping[str, Tensor]) -> None:
-    """Restore what `scaling_state` returned. Nothing changes unless all of it fits."""
-    states = _with_history(model)
-    if states.keys() != saved.keys():
-        raise ValueError(
-            f"the scaling state lacks layers {sorted(states.keys() - saved.keys())} "
-            f"and has unexpected layers {sorted(saved.keys() - states.keys())}"
-        )
-    for name, state in states.items():
-        shape = (state.projections, *state.histories[0].shape)
-        if saved[name].shape != shape:
-            raise ValueError(
-                f"layer {name!r} needs a history of shape {shape}, got {tuple(saved[name].shape)}"
-            )
-        if state.histories[0].is_meta:
-            raise ValueError(f"layer {name!r} is on the meta device; load its weights first")
-    for name, state in states.items():
-        for history, values in zip(state.histories, saved[name], strict=True):
-            history.copy_(values)
-
-
-def _with_history(model: nn.Module) -> dict[str, LayerState]:
-    states = {unwrapped(name): state_of(module) for name, module in model.named_modules()}
-    return {name: state for name, state in states.items() if state and state.histories}

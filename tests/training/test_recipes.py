@@ -91,6 +91,8 @@ def test_scaling_state_stays_out_of_the_state_dict_and_resumes():
         mx.load_scaling_state(nn.Sequential(layer), scaling)
     with pytest.raises(ValueError, match="needs a history of shape"):
         mx.load_scaling_state(layer, {"": torch.zeros(1, 3, 2)})
+    with pytest.raises(TypeError, match=r"expected an nn\.Module"):
+        mx.scaling_state(layer.state_dict())
 
 
 def losses(recipe, device):

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class Context:
-    """One operation in one call.
+    """One operation in one call. The fuser makes it.
 
     The forward reads `parameters` and sets `saved`, a tuple that may hold tensors, also nested.
     The backward reads `saved` and fills `grads`, by parameter name. `extra` is the extra input or
