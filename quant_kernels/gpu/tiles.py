@@ -113,8 +113,11 @@ class PackedProduct(NamedTuple):
 def packed_product(tokens: int, scheme: Scheme, dtype: torch.dtype) -> PackedProduct:
     """Many small programs hide the decoding best. Each reads all the tokens, so few must come."""
     bits = scheme.format.element.bits
-    if tokens <= 8 and bits != 6 and dtype == torch.bfloat16 and not scheme.swizzled:
+    reads_to_registers = bits != 6 and dtype == torch.bfloat16 and not scheme.swizzled
+    if tokens <= 8 and reads_to_registers:
         return PackedProduct(Tile(16, 512, 4, registers=64 if bits == 4 else 72), 8, 4, 128 // bits)
+    if tokens <= 16 and reads_to_registers and bits == 4:
+        return PackedProduct(Tile(32, 512, 4, registers=128), 16, 4)
     if tokens <= 16:
         return PackedProduct(Tile(64, 256, 4, stages=3, registers=255), 16)
     return PackedProduct(Tile(128, 128, 4, stages=3, registers=255), min(power_of_two(tokens), 64))

@@ -13,6 +13,8 @@ BF16, FP16 = torch.bfloat16, torch.float16
 CASES = {
     "mxfp8, one token, split": ("mxfp8", BF16, False, [1], 70, 1100),
     "mxfp8, three token tiles": ("mxfp8", BF16, False, [130], 128, 256),
+    "mxfp8, twelve tokens": ("mxfp8", BF16, False, [12], 70, 300),
+    "nvfp4, eleven tokens": ("nvfp4", BF16, False, [11], 40, 530),
     "mxint8, whole tiles": ("mxint8", BF16, False, [8], 32, 1024),
     "mxfp4, split": ("mxfp4", BF16, False, [16], 64, 2048),
     "mxfp4, few tokens, split": ("mxfp4", BF16, False, [3], 70, 4130),
