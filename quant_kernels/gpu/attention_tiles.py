@@ -11,10 +11,11 @@ _MMA_ROWS = 16
 _FEWEST_TOKENS_IN_A_SPLIT = 256
 # More programs than fit at once, so that the long sequences of a ragged batch still fill the card.
 _WAVES = 2
-# By the elements' bits, where one MMA holds all the queries of a head of up to 128.
+# By the elements' bits, where one MMA holds all the queries of a head of up to 128. One warp is the
+# fastest, since it needs no barrier.
 _SMALL = {
     4: Tile(_MMA_ROWS, 64, 1, stages=3, registers=255),
-    8: Tile(_MMA_ROWS, 64, 2, stages=3, registers=255),
+    8: Tile(_MMA_ROWS, 32, 1, stages=3, registers=255),
 }
 
 
