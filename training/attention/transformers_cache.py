@@ -95,10 +95,8 @@ class _Layer(CacheLayerMixin):
     def get_seq_length(self) -> int:
         return 0 if self._cache is None else self._cache.lengths[0]
 
-    def get_mask_sizes(self, query_length: int | Tensor) -> tuple[int, int]:
-        # Early releases of transformers 5 pass the queries' positions.
-        queries = len(query_length) if isinstance(query_length, Tensor) else query_length
-        return self.get_seq_length() + queries, 0
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.get_seq_length() + query_length, 0
 
     def get_max_length(self) -> int:
         return -1

@@ -83,7 +83,6 @@ class MXQuantizer(HfQuantizer):
         self.batches: dict[nn.Module, list[nn.Module]] = {}
         self.values: dict[str, Tensor] = {}
         self.arrived: set[nn.Module] = set()
-        self.in_fp32: list[str] = []
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
         return True
@@ -127,7 +126,6 @@ class MXQuantizer(HfQuantizer):
                 self.values[key] = reading.checked_value(key, slot, parts[key])
             elif path in self.packings:
                 raise ValueError(f"the checkpoint in {str(paths[0].parent)!r} lacks {key!r}")
-        self.in_fp32 = list(model._get_dtype_plan(model.dtype))
         if not self.values:
             raise ValueError(f"{str(paths[0].parent)!r} has none of this model's tensors")
 
@@ -148,8 +146,8 @@ class MXQuantizer(HfQuantizer):
         if not self.pre_quantized:
             return weight_conversions
         # One conversion takes every stored tensor and gives every value, for transformers to place.
-        first, read = next(iter(self.values)), _AlreadyRead(self.values, self.in_fp32)
-        return [WeightConverter("^.+$", first, [read], force_cpu=True)]
+        first = next(iter(self.values))
+        return [WeightConverter("^.+$", first, [_AlreadyRead(self.values)], force_cpu=True)]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> Any:
         if self.pre_quantized:
@@ -214,17 +212,18 @@ class _PackOnArrival(ConversionOps):
 
 
 class _AlreadyRead(ConversionOps):
-    def __init__(self, values: dict[str, Tensor], in_fp32: list[str]) -> None:
+    def __init__(self, values: dict[str, Tensor]) -> None:
         # With this attribute, transformers does not convert the stored tensors' dtypes.
         self.hf_quantizer, self.values = True, values
-        self.in_fp32 = in_fp32
 
     def __deepcopy__(self, memo: Any) -> "_AlreadyRead":
         return self
 
     def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> Any:
+        in_fp32 = model._get_dtype_plan(model.dtype)
+
         def dtype_of(key: str) -> torch.dtype:
-            is_kept = any(re.search(name.replace("*", ".*"), key) for name in self.in_fp32)
+            is_kept = any(re.search(name.replace("*", ".*"), key) for name in in_fp32)
             like = _slot(model, key).value
             return torch.float32 if is_kept and like.is_floating_point() else like.dtype
 
