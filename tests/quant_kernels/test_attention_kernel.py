@@ -64,7 +64,7 @@ def test_the_mxfp8_kernel_streams_16_bytes_at_a_time_and_barely_spills(compiled,
     assert re.search(r"cp\.async\.cg\.shared\.global .*, 0x10", ptx)
     assert "ldmatrix.sync.aligned.m8n8.x4.trans" in ptx
     # The fastest tile on Hopper spills 16 bytes. One that spills 200 takes far longer.
-    assert spilled_bytes(kernel, tmp_path) <= 96
+    assert spilled_bytes(kernel, tmp_path) <= (16 if kernel.metadata.target.arch == 90 else 96)
     assert kernel.metadata.shared <= 48 * 1024
 
 

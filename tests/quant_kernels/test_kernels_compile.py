@@ -79,7 +79,7 @@ def test_the_decoding_gemm_compiles(compiled):
         gpu.packed_product(*packed_cases.operands(name, "cpu"))
     names = [kernel.name for kernel in compiled]
     assert names.count("packed_product_kernel") == len(packed_cases.CASES)
-    assert "sum_splits_kernel" in names
+    assert set(names) == {"packed_product_kernel", "sum_splits_kernel"}
 
 
 def test_the_other_variants_compile(compiled):

@@ -16,6 +16,7 @@ from torch.distributed.tensor import Shard
 
 import mxtensor as mx
 from mxtensor.distributed import quantize_weight_gathers
+from mxtensor.quant_kernels.scheme import ceil_div
 from tests.helpers import assert_same, relative_error, varied
 from tests.training.parallel.models import assert_trains_alike, blocks, whole
 from tests.training.parallel.ranks import bytes_sent, on_ranks
@@ -56,7 +57,7 @@ def test_the_gathered_weight_is_the_whole_ones_square_cast_however_it_is_sharded
         for pair in zip(gathered_weights(quantize_weight_gathers(layer)), want, strict=True):
             assert_same(*pair)
         # Not `full_tensor`, which crashes gloo on CUDA tensors.
-        height = -(-len(weight) // world)
+        height = ceil_div(len(weight), world)
         assert_same(layer.weight.to_local(), weight[dist.get_rank() * height :][:height])
 
 
