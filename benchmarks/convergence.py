@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import math
+import statistics
 import sysconfig
 from pathlib import Path
 
@@ -35,8 +36,8 @@ def standard_library() -> tuple[Tensor, Tensor]:
 
 def curve(
     recipe: str, seed: int, texts: tuple[Tensor, Tensor], options: argparse.Namespace
-) -> dict[int, float]:
-    """Held-out loss by step, with fp32 weights under bf16 autocast."""
+) -> tuple[dict[int, float], float]:
+    """Held-out loss by step, with fp32 weights under bf16 autocast; and the last, unconverted."""
     torch.manual_seed(seed)
     device, steps = torch.device(options.device), options.steps
     model = ByteLlama(options.width, options.layers, 64).to(device)
@@ -61,6 +62,11 @@ def curve(
         with autocast:
             return model(draw(source, generator))
 
+    @torch.no_grad()
+    def held_out_loss() -> float:
+        same = torch.Generator().manual_seed(0)
+        return statistics.fmean(loss(texts[1], same).item() for _ in range(_HELD_OUT_BATCHES))
+
     if device.type == "cuda":
         # The layers are so small that the GPU would mostly wait for the host.
         torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
@@ -76,13 +82,10 @@ def curve(
         optimizer.zero_grad()
         schedule.step()
         if step % math.ceil(steps / _POINTS) == 0 or step == steps:
-            with torch.no_grad():
-                same = torch.Generator().manual_seed(0)
-                points[step] = (
-                    sum(loss(texts[1], same).item() for _ in range(_HELD_OUT_BATCHES))
-                    / _HELD_OUT_BATCHES
-                )
-    return points
+            points[step] = held_out_loss()
+    # In another mode than the captured one, the model's own forward runs.
+    mx.convert_from_mx(model).eval()
+    return points, held_out_loss()
 
 
 def draw_curves(curves: dict[str, dict[int, float]], path: Path) -> None:
@@ -115,9 +118,11 @@ def main(arguments: list[str] | None = None) -> None:
     texts = text.load(options.text, options.context) if options.text else standard_library()
     print(f"{len(texts[0]):,} bytes to train on, {len(texts[1]):,} held out")
 
-    curves = {}
+    curves, unconverted = {}, {}
     for recipe, seed in RUNS:
-        curves[f"{recipe}, seed {seed}"] = curve(recipe, seed, texts, options)
+        label = f"{recipe}, seed {seed}"
+        curves[label], unconverted[label] = curve(recipe, seed, texts, options)
+        print(label, f"{curves[label][options.steps]:.4f}", f"{unconverted[label]:.4f}")
         options.out.with_suffix(".json").write_text(json.dumps(curves, indent=1))
     draw_curves(curves, options.out.with_suffix(".png"))
     finals = {label: points[options.steps] for label, points in curves.items()}
@@ -126,6 +131,7 @@ def main(arguments: list[str] | None = None) -> None:
             "run": label,
             "held-out loss": round(final, 4),
             "against the first": f"{final / finals['bf16, seed 0'] - 1:+.2%}",
+            "evaluated in bf16": f"{unconverted[label] / finals['bf16, seed 0'] - 1:+.2%}",
         }
         for label, final in finals.items()
     ]
