@@ -8,7 +8,7 @@ from torch import Tensor
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
 from mxtensor.dispatch.matmul import OPERAND_SCHEMA, flatten_operand, unflatten_operands
-from mxtensor.dispatch.operands import GroupedGemm, Matrix, Operand, TensorSpec, has_many_rows
+from mxtensor.dispatch.operands import GroupedGemm, Matrix, Operand, OperandSpec, has_many_rows
 from mxtensor.quant_kernels.grouped_operators import GROUPS_SCHEMA, kernels_for
 from mxtensor.quant_kernels.groups import Groups
 from mxtensor.quant_kernels.operators import define_operator
@@ -39,7 +39,7 @@ def _parse(args: tuple[Any, ...]) -> GroupedGemm:
 def _run(*args: Any) -> Tensor:
     gemm, like, (requested, role) = _parse(args), args[0], args[-2:]
     many_rows = has_many_rows(len(like), gemm.groups.number)
-    a, b = (TensorSpec.of(getattr(m, "scheme", None), True, True, many_rows) for m in gemm[:2])
+    a, b = (OperandSpec.of(getattr(m, "scheme", None), True, True, many_rows) for m in gemm[:2])
     backend, reason = selection.choose(
         device_facts(like.device), a, b, gemm.out_dtype, requested or selection.request.backend
     )

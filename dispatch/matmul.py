@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import DeviceFacts, device_facts
-from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec, has_many_rows
+from mxtensor.dispatch.operands import Gemm, Operand, OperandSpec, has_many_rows
 from mxtensor.quant_kernels.operators import define_operator, runs_directly
 from mxtensor.quant_kernels.packed import Packed
 from mxtensor.quant_kernels.scheme import parse_scheme
@@ -79,7 +79,7 @@ def _parse(args: tuple[Any, ...]) -> tuple[Gemm, str | None, str]:
 
 
 def _kind(operand: Operand, batch: int) -> tuple[Any, ...]:
-    """The arguments of `TensorSpec.of`."""
+    """The arguments of `OperandSpec.of`."""
     matrix, transposed = operand
     if isinstance(matrix, Packed):
         return matrix.scheme, not transposed or (matrix.transposable and batch == 1)
@@ -90,7 +90,7 @@ def _kind(operand: Operand, batch: int) -> tuple[Any, ...]:
 def _choose(
     facts: DeviceFacts, a: tuple[Any, ...], b: tuple[Any, ...], dtype: torch.dtype, requested: str
 ) -> tuple[selection.Backend, str]:
-    return selection.choose(facts, TensorSpec.of(*a), TensorSpec.of(*b), dtype, requested)
+    return selection.choose(facts, OperandSpec.of(*a), OperandSpec.of(*b), dtype, requested)
 
 
 forget_choices = _choose.cache_clear

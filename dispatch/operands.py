@@ -24,12 +24,11 @@ def has_many_rows(rows: int, matrices: int = 1) -> bool:
 
 
 @dataclass(frozen=True, kw_only=True)
-class TensorSpec:
+class OperandSpec:
     """An operand without its data. A plain tensor has no `format`.
 
     `block` is the rows and columns under one scale, where 0 means all. `many_rows` says that a
-    plain left operand has over 64 rows for each right matrix. An added backend sees only
-    `blocks_along_k=True` and `grouped=False`.
+    plain left operand has over 64 rows for each right matrix.
     """
 
     format: Format | None
@@ -42,9 +41,9 @@ class TensorSpec:
     @functools.cache
     def of(
         scheme: Scheme | None, along_k: bool = True, grouped: bool = False, many_rows: bool = False
-    ) -> "TensorSpec":
+    ) -> "OperandSpec":
         format, block = (None, None) if scheme is None else (scheme.format, scheme.block)
-        return TensorSpec(
+        return OperandSpec(
             format=format, block=block, blocks_along_k=along_k, grouped=grouped, many_rows=many_rows
         )
 
@@ -81,7 +80,7 @@ class Operand(NamedTuple):
 class Gemm(NamedTuple):
     """One call. The result is contiguous `[batch * M, N]`; none of M, N and K is zero.
 
-    A backend may write the result into `out`, which is contiguous, and return that.
+    A backend may write the result into `out` and return that. It is contiguous; a batch has none.
     """
 
     a: Operand

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,9 +10,18 @@ from torch import Tensor
 from mxtensor.classes import wrap
 from mxtensor.dispatch import matmul
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import Gemm, Operand, TensorSpec
+from mxtensor.dispatch.operands import Gemm, Operand, OperandSpec
 from mxtensor.dispatch.selection import AUTO, BACKENDS, Backend
-from mxtensor.quant_kernels.formats import check_choice
+from mxtensor.quant_kernels.formats import Block, block_label, check_choice
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorSpec:
+    """An operand without its data: `format` and `block` as in `Cast`, or None if it is plain."""
+
+    format: str | None = None
+    block: Block | None = None
+
 
 Refusal = Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
 Run = Callable[[Tensor, Tensor, torch.dtype], Tensor]
@@ -30,10 +40,12 @@ def register(name: str, refusal: Refusal, run: Run) -> None:
     if not (callable(refusal) and callable(run)):
         raise TypeError("a backend's refusal and run must be functions")
 
-    def refuses(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, dtype: torch.dtype) -> str | None:
+    def refuses(
+        facts: DeviceFacts, a: OperandSpec, b: OperandSpec, dtype: torch.dtype
+    ) -> str | None:
         if not (a.blocks_along_k and b.blocks_along_k):
             return f"{name} needs blocks that lie along the contracted axis"
-        reason = refusal(facts, a, b, dtype)
+        reason = refusal(facts, _public(a), _public(b), dtype)
         if reason is not None and not (reason and isinstance(reason, str)):
             raise RuntimeError(
                 f"backend {name!r} must refuse with a reason or accept with None, got {reason!r}"
@@ -48,6 +60,12 @@ def unregister(name: str) -> None:
     """Remove a backend that `register` added."""
     check_choice("added backend", name, [other for other in BACKENDS if other not in BUILT_IN])
     _replace_all({other: backend for other, backend in BACKENDS.items() if other != name})
+
+
+def _public(spec: OperandSpec) -> TensorSpec:
+    if spec.format is None or spec.block is None:
+        return TensorSpec()
+    return TensorSpec(format=spec.format.name, block=block_label(spec.block))
 
 
 def _replace_all(backends: dict[str, Backend]) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxtensor.dispatch.backends import cublas, decoding, emulated, scaled_grouped_mm
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import Gemm, GroupedGemm, TensorSpec
+from mxtensor.dispatch.operands import Gemm, GroupedGemm, OperandSpec
 from mxtensor.quant_kernels.formats import check_choice
 
 AUTO = "auto"
@@ -24,14 +24,14 @@ class Backend:
     """
 
     name: str
-    refusal: Callable[[DeviceFacts, TensorSpec, TensorSpec, torch.dtype], str | None]
+    refusal: Callable[[DeviceFacts, OperandSpec, OperandSpec, torch.dtype], str | None]
     run: Callable[[Gemm], Tensor]
     run_grouped: Callable[[GroupedGemm], Tensor] | None = None
     quantized: tuple[int, ...] = (1, 2)
-    drawback: Callable[[TensorSpec, TensorSpec], str | None] = lambda a, b: None
+    drawback: Callable[[OperandSpec, OperandSpec], str | None] = lambda a, b: None
 
     def refuses(
-        self, facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype
+        self, facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
     ) -> str | None:
         if a.grouped and self.run_grouped is None:
             return f"{self.name} has no grouped matmul"
@@ -92,7 +92,7 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 def choose(
-    facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype, requested: str
+    facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype, requested: str
 ) -> tuple[Backend, str]:
     """The backend, and the reason if it is not the fastest one."""
     quantized = (a.format is not None) + (b.format is not None)

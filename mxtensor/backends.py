@@ -1,7 +1,6 @@
 """The means to add a matmul backend."""
 
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import TensorSpec
-from mxtensor.dispatch.outside import register, unregister
+from mxtensor.dispatch.outside import TensorSpec, register, unregister
 
 __all__ = ["DeviceFacts", "TensorSpec", "register", "unregister"]

@@ -175,7 +175,7 @@ mx.distributed.matmul_reduce_scatter(a, b, *, scatter_dim=0, bias=None, group=No
 mx.distributed.quantize_weight_gathers(model)
 mx.backends.DeviceFacts(*, vendor, name, capability=(0, 0), cuda_version=(0, 0))
 mx.backends.register(name, refusal, run)
-mx.backends.TensorSpec(*, format, block=None, blocks_along_k=True, grouped=False, many_rows=False)
+mx.backends.TensorSpec(*, format=None, block=None)
 mx.backends.unregister(name)
 mx.hf.MXCache(format='mxfp8')
   nbytes

@@ -7,7 +7,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
-from mxtensor.dispatch.operands import FEW_ROWS, TensorSpec
+from mxtensor.dispatch.operands import FEW_ROWS, OperandSpec
 from mxtensor.tensor import QuantizedTensor
 from mxtensor.training import layers
 from mxtensor.training.choice import ROUTER, is_router
@@ -150,7 +150,7 @@ def _packed(
     )
     folded = bool(fp8 and fp8.format.is_float8)
     operands = (fp8, fp8) if fp8 and requested == "cublas" else (None, scheme)
-    a, b = (TensorSpec.of(operand, grouped=grouped) for operand in operands)
+    a, b = (OperandSpec.of(operand, grouped=grouped) for operand in operands)
     backend, reason = selection.choose(facts, a, b, weight.dtype, requested)
     reasons.append(reason)
     if requested == selection.AUTO and (fp8 or backend.name != "emulated"):

@@ -7,7 +7,7 @@ import torch
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
-from mxtensor.dispatch.operands import TensorSpec
+from mxtensor.dispatch.operands import OperandSpec
 from mxtensor.quant_kernels.scheme import Scheme
 from mxtensor.training.recipes import GEMMS, Recipe, quantized_operands, scheme_of
 
@@ -30,12 +30,12 @@ class Plan:
     stochastic: bool
     unfolded: "Plan | None"
 
-    def specs(self, gemm: str, grouped: bool = False) -> list[TensorSpec]:
+    def specs(self, gemm: str, grouped: bool = False) -> list[OperandSpec]:
         """The GEMM's two operands, as a backend sees them."""
         schemes = (
             getattr(self, name).stored if getattr(self, gemm) else None for name in GEMMS[gemm]
         )
-        return [TensorSpec.of(scheme, grouped=grouped) for scheme in schemes]
+        return [OperandSpec.of(scheme, grouped=grouped) for scheme in schemes]
 
     def backend(
         self,

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
-from mxtensor.dispatch.operands import TensorSpec
+from mxtensor.dispatch.operands import OperandSpec
 from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.tensor import QuantizedTensor
@@ -186,7 +186,7 @@ def _check_forced_backend(call: Call, device: torch.device, grouped: bool) -> No
 def _refusal(
     backend: str, a: str, b: str, device: torch.device, dtype: torch.dtype, grouped: bool
 ) -> str | None:
-    a_spec, b_spec = (TensorSpec.of(parse_scheme(key), grouped=grouped) for key in (a, b))
+    a_spec, b_spec = (OperandSpec.of(parse_scheme(key), grouped=grouped) for key in (a, b))
     return selection.BACKENDS[backend].refuses(device_facts(device), a_spec, b_spec, dtype)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mxtensor.dispatch.backends import scaled_grouped_mm, scaled_mm
 from mxtensor.dispatch.device import DeviceFacts, device_facts
-from mxtensor.dispatch.operands import Gemm, TensorSpec
+from mxtensor.dispatch.operands import Gemm, OperandSpec
 from mxtensor.quant_kernels.formats import E5M2
 from mxtensor.quant_kernels.layouts import pad_to
 from mxtensor.quant_kernels.packed import Packed
@@ -25,7 +25,9 @@ _BLOCK_SCALED_CALLS = {
 _MXFP4_CAPABILITIES = ((10, 0), (10, 3))
 
 
-def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype) -> str | None:
+def refusal(
+    facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
+) -> str | None:
     if not facts.has_fp8:
         return f"cuBLAS needs an NVIDIA GPU of sm_89 or later, not {facts}"
     if a.format is None or b.format is None:
@@ -77,7 +79,8 @@ def _multiply(a: Packed, b: Packed, gemm: Gemm) -> Tensor:
         call = _BLOCK_SCALED_CALLS[a.scheme.format.name, b.scheme.format.name]
         product = call(a, b, bias, gemm.out_dtype, out)
     elif a.scheme.block[1] or b.scheme.block[1]:
-        product = scaled_mm.float8_blocks(a.padded_to(round_up(m, 4)), b, bias, gemm.out_dtype)
+        a, out = (a.padded_to(round_up(m, 4)), None) if m % 4 else (a, out)
+        product = scaled_mm.float8_blocks(a, b, bias, gemm.out_dtype, out)
     else:
         facts = device_facts(a.codes.device)
         product = scaled_mm.float8(a, b, bias, gemm.out_dtype, out, gemm.fast_accumulation, facts)

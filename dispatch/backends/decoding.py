@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import FEW_ROWS, Gemm, GroupedGemm, TensorSpec
+from mxtensor.dispatch.operands import FEW_ROWS, Gemm, GroupedGemm, OperandSpec
 from mxtensor.quant_kernels.grouped_operators import kernels_for
 from mxtensor.quant_kernels.groups import Groups
 from mxtensor.quant_kernels.packed import Packed
@@ -18,7 +18,9 @@ from mxtensor.quant_kernels.packed import Packed
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
-def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype) -> str | None:
+def refusal(
+    facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
+) -> str | None:
     if not (facts.has_fp8 and _HAS_TRITON):
         return f"the decoding GEMM needs Triton and an NVIDIA GPU of sm_89 or later, not {facts}"
     if a.format is not None or b.format is None or b.format.is_float8:
@@ -30,7 +32,7 @@ def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.d
     return None
 
 
-def drawback(a: TensorSpec, b: TensorSpec) -> str | None:
+def drawback(a: OperandSpec, b: OperandSpec) -> str | None:
     return f"past {FEW_ROWS} rows, the weight is decoded once instead" if a.many_rows else None
 
 

@@ -21,23 +21,25 @@ def run(gemm: Gemm) -> Tensor:
     widens = dtype == torch.bfloat16 and gemm.out_dtype != dtype and len(packed) == 2
     a, b = (_decoded(operand, dtype, gemm.batch, padded_k, widens) for operand in (gemm.a, gemm.b))
     multiply = torch.mm if gemm.batch == 1 else torch.bmm
+    in_fp32 = widens or (dtype.itemsize == 2 and gemm.out_dtype == torch.float32)
+    out = gemm.out if gemm.out_dtype == (torch.float32 if in_fp32 else dtype) else None
 
     with torch._C._DisableAutocast():
-        if widens or (dtype.itemsize == 2 and gemm.out_dtype == torch.float32):
+        if in_fp32:
             # Not rounded to the operands' dtype first. Only CUDA has `out_dtype`.
             if a.is_cuda:
-                product = multiply(a, b.mT, out_dtype=torch.float32)
+                product = multiply(a, b.mT, out_dtype=torch.float32, out=out)
             else:
-                product = multiply(a.float(), b.mT.float())
+                product = multiply(a.float(), b.mT.float(), out=out)
             for matrix in packed:
                 if widens and matrix.tensor_scale is not None:
                     product *= matrix.tensor_scale
             if gemm.bias is not None:
                 product += gemm.bias
         elif gemm.bias is not None:
-            product = torch.addmm(gemm.bias.to(dtype), a, b.mT)
+            product = torch.addmm(gemm.bias.to(dtype), a, b.mT, out=out)
         else:
-            product = multiply(a, b.mT)
+            product = multiply(a, b.mT, out=out)
     return product.flatten(0, -2).to(gemm.out_dtype)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mxtensor.dispatch.backends.scaled_mm import row_scales
 from mxtensor.dispatch.device import DeviceFacts
-from mxtensor.dispatch.operands import GroupedGemm, TensorSpec
+from mxtensor.dispatch.operands import GroupedGemm, OperandSpec
 from mxtensor.quant_kernels.formats import E4M3
 from mxtensor.quant_kernels.groups import BAND, Groups, spread_rows, starts_of
 from mxtensor.quant_kernels.layouts import swizzle
@@ -19,7 +19,9 @@ _BLOCK_SCALED_CAPABILITIES = ((10, 0), (10, 3))
 _TILE_BYTES = 512
 
 
-def refusal(facts: DeviceFacts, a: TensorSpec, b: TensorSpec, out_dtype: torch.dtype) -> str | None:
+def refusal(
+    facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
+) -> str | None:
     """PyTorch launches these kernels on any card, so the card is checked here."""
     if any(spec.format is None or spec.format.element != E4M3 for spec in (a, b)):
         return "PyTorch's scaled grouped matmul takes only E4M3 elements here"

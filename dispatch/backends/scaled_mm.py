@@ -80,7 +80,9 @@ def float8(
     return _finish(product.mul_(a_scales).mul_(b_scales), bias, dtype)
 
 
-def float8_blocks(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def float8_blocks(
+    a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype, out: Tensor | None
+) -> Tensor:
     """Scales per 128 elements; a coarser operand repeats its own."""
     blocks = a.width // 128
     a_scales = _scales_by_block(a, blocks).t()
@@ -89,7 +91,7 @@ def float8_blocks(a: Packed, b: Packed, bias: Tensor | None, dtype: torch.dtype)
         b_scales = b.scales[::128].contiguous().t()
     else:
         b_scales = _scales_by_block(b, blocks)
-    return _finish(_scaled_mm(a, b, a_scales, b_scales, None, dtype), bias, dtype)
+    return _finish(_scaled_mm(a, b, a_scales, b_scales, None, dtype, out), bias, dtype)
 
 
 def _scaled_mm(

@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import mxtensor as mx
 from mxtensor.dispatch import matmul
+from mxtensor.dispatch.operands import Gemm, Operand
 from tests.helpers import matmuls, relative_error, varied
 
 ADA, HOPPER, B200, RTX_5090 = (8, 9), (9, 0), (10, 0), (12, 0)
@@ -230,3 +231,15 @@ def test_a_layer_on_blackwell(recipe, dtype):
 @pytest.mark.parametrize("pair", BLOCK_SCALED_PAIRS[:2] + BLOCK_SCALED_PAIRS[3:])
 def test_tensors_on_blackwell(pair):
     check_tensors_against_decoded(*pair, torch.bfloat16, "cuda", TOLERANCES[torch.bfloat16])
+
+
+@pytest.mark.parametrize("backend", ["auto", "emulated"])
+@pytest.mark.parametrize("granularity", ["row", (1, 128)])
+def test_a_product_is_written_where_it_is_wanted(pretend, device, backend, granularity):
+    if device == "cpu":
+        pretend(HOPPER)
+    a, b = (mx.to_float8(varied(n, 256, device=device), granularity=granularity) for n in (8, 32))
+    bias, out = varied(32, device=device), torch.empty(8, 32, device=device)
+    gemm = Gemm(Operand(a._packed), Operand(b._packed), bias, out.dtype, False, 1, out)
+    assert matmul.multiply(gemm, backend, "", out) is out
+    assert relative_error(out, a.dequantize() @ b.dequantize().t() + bias) < 1e-3

@@ -44,6 +44,15 @@ def test_it_runs_what_it_accepts_in_every_form_and_then_leaves():
     assert {event.backend for event in matmuls(later)} == {"emulated"}
 
 
+def test_it_is_told_formats_and_blocks_as_users_write_them():
+    x, seen = torch.ones(2, 32), []
+    with added(decoding, lambda facts, a, b, dtype: seen.extend((a, b))):
+        x @ mx.to_mx(x, "nvfp4").t()
+        mx.to_float8(x) @ mx.to_float8(x, granularity="row").t()
+    wanted = (None, None), ("nvfp4", (1, 16)), ("float8_e4m3", "tensor"), ("float8_e4m3", "row")
+    assert seen == [mx.backends.TensorSpec(format=f, block=block) for f, block in wanted]
+
+
 def test_a_compiled_layer_takes_a_backend_that_comes_later():
     layer = torch.compile(mx.convert_to_mx(nn.Linear(32, 32)), fullgraph=True, backend="aot_eager")
     layer(torch.ones(2, 32))
@@ -82,7 +91,7 @@ def test_the_selftest_reaches_the_native_calls(pretend, capability, capsys):
 
 def test_the_selftest_fails_a_backend_that_is_two_percent_off(capsys):
     def only_mxfp4(facts, a, b, dtype):
-        return None if b.format.name == "mxfp4" else "not MXFP4"
+        return None if b.format == "mxfp4" else "not MXFP4"
 
     with (
         added(lambda *args: decoding(*args) * 1.02, only_mxfp4),

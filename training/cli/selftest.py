@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from mxtensor.casts import to_mx
 from mxtensor.dispatch.device import device_facts
-from mxtensor.dispatch.operands import TensorSpec, has_many_rows
+from mxtensor.dispatch.operands import OperandSpec, has_many_rows
 from mxtensor.dispatch.outside import BUILT_IN
 from mxtensor.dispatch.selection import AUTO, BACKENDS, use_backend
 from mxtensor.quant_kernels.formats import MX_FORMATS
@@ -82,8 +82,8 @@ def _checks(device: torch.device) -> Iterator[tuple[str, str, Callable[[], Pairs
                     label = f"{name} {'experts' if grouped else 'layer'}" + ", folded" * plan.folded
                     yield label, backend.name, functools.partial(_training, recipe, grouped, device)
         for format, rows in itertools.product(MX_FORMATS if is_added else _PACKED, (5, 70)):
-            x = TensorSpec.of(None, many_rows=has_many_rows(rows))
-            if not backend.refuses(facts, x, TensorSpec.of(Packing(format=format).scheme), _DTYPE):
+            x = OperandSpec.of(None, many_rows=has_many_rows(rows))
+            if not backend.refuses(facts, x, OperandSpec.of(Packing(format=format).scheme), _DTYPE):
                 check = functools.partial(_packed, format, rows, device)
                 yield f"packed {format}, {rows} rows", backend.name, check
     for format in "mxfp8", "mxfp4":

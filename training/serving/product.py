@@ -9,7 +9,7 @@ from mxtensor.dispatch import selection
 from mxtensor.dispatch.device import device_facts
 from mxtensor.dispatch.grouped_matmul import grouped_matmul
 from mxtensor.dispatch.matmul import OPERAND_SCHEMA, flatten_operand, matmul, unflatten_operands
-from mxtensor.dispatch.operands import Matrix, Operand, TensorSpec, has_many_rows
+from mxtensor.dispatch.operands import Matrix, Operand, OperandSpec, has_many_rows
 from mxtensor.dispatch.tensor_ops.views import stored_as
 from mxtensor.quant_kernels import operators
 from mxtensor.quant_kernels.grouped_operators import GROUPS_SCHEMA
@@ -62,7 +62,7 @@ def fp8_scheme(
     """The scheme in which tensor cores can multiply this weight by MXFP8 inputs, if any."""
     facts = device_facts(device)
     scheme = make_plan(RECIPES["mxfp8"], facts.gains_from_folding).input
-    spec = TensorSpec.of(scheme, grouped=grouped)
+    spec = OperandSpec.of(scheme, grouped=grouped)
     fits = weight.format.folds_to == "float8_e4m3" and requested in (selection.AUTO, "cublas")
     if not fits or selection.BACKENDS["cublas"].refuses(facts, spec, spec, dtype):
         return None

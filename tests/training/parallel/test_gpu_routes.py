@@ -21,7 +21,9 @@ from tests.training.parallel.test_functions import (
     CASES,
     CONFIGS,
     assert_within,
+    call,
     operands,
+    part,
     sharded_step,
     whole_step,
 )
@@ -111,3 +113,27 @@ def test_nccl_takes_each_collective():
         assert_within(got, whole_step(case, *tensors), [1e-6] * 4, (case, config))
     rows = tensors[0][0]
     assert_same(mx.distributed.all_to_all(rows, [32], [32]), rows)
+
+
+@pytest.mark.gpu
+@on_ranks()
+def test_a_cuda_graph_replays_the_pipeline_on_new_values():
+    """Forwards only: a backward also uses the group's collectives, and no graph can hold gloo's."""
+    workspace, graph = FusedWorkspace(config=CONFIGS[1], device="cuda"), torch.cuda.CUDAGraph()
+    a, b = exact(2, 64, 128, device="cuda"), exact(128, 64, device="cuda")
+
+    def products():
+        options = {"workspace": workspace, "recipe": "mxfp8"}
+        return [call(c, part(a, c[2]), part(b, c[3]), **options) for c in cases]
+
+    # Folded shards of K share their rows' maxima in such a collective too.
+    cases = [case for case in CASES if case[:2] != ("all_gather_matmul", -1)]
+    products()
+    with torch.cuda.graph(graph):
+        replayed = products()
+    for _ in range(3):
+        a.copy_(exact(*a.shape))
+        graph.replay()
+        want = [part(a @ b, case[4]) for case in cases]
+        assert_same(replayed, want)
+        assert_same(products(), want)
