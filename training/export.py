@@ -29,6 +29,7 @@ _library.impl(
 without_backward = torch.ops.mxtensor.without_backward.default
 
 
+@torch.compiler.assume_constant_result
 def is_exporting() -> bool:
-    """In torch 2.11, `torch.compiler.is_exporting()` says yes under `torch.compile` too."""
-    return torch.compiler._is_exporting_flag
+    """Run, not traced: in torch 2.11, Dynamo answers yes for it under `torch.compile` too."""
+    return torch.compiler.is_exporting()
