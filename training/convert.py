@@ -41,7 +41,8 @@ def convert_to_mx(
     Parameters, names, ties, hooks and state-dict keys stay as they are. `recipe` is a name, a
     `Recipe`, or a dict of those by name glob, where the first match wins. `filter_fn(module,
     name)` replaces the default choice of layers, and the globs in `skip` remove from either.
-    Converting again changes the recipe of the layers chosen and leaves the others as they are.
+    Converting again changes the recipe of the layers chosen, returns those in `skip` to high
+    precision, and leaves the others as they are.
 
     `fuse` fuses the norms and activations of transformers' Llama-style decoder layers into their
     casts. `low_memory` then holds the activation's inputs in MXFP8, which adds that format's error
@@ -55,8 +56,9 @@ def convert_to_mx(
     by_glob = {pattern: as_recipe(value) for pattern, value in recipes.items()}
     # All that can fail or warn comes before the first change.
     choices = list(choose_layers(model, by_glob, filter_fn, skip))
-    if not fuse:
-        _check_revertible(model, decoder.is_fused)
+    named = model.named_modules(remove_duplicate=False)
+    skipped = {m for name, m in named if first_match([name], skip) and not layers.is_packed(m)}
+    _check_revertible(model, lambda m: m in skipped or (not fuse and decoder.is_fused(m)))
     warn_about_unmatched(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
     if not any(isinstance(choice.outcome, Recipe) for choice in choices):
         warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=2)
@@ -67,12 +69,14 @@ def convert_to_mx(
             layers.convert_layer(choice.module, choice.outcome)
         else:
             vars(choice.module)[LEFT_BECAUSE] = choice.outcome
-    for name, module in model.named_modules():
+            if choice.module in skipped:
+                layers.revert_layer(choice.module)
+    for module in model.modules():
         make_parent_call_its_layers(module)
-        if not fuse:
+        if not fuse or module in skipped:
             vars(module).pop(ASKED_TO_FUSE, None)
             decoder.unfuse(module)
-        elif decoder.is_fused(module) or first_match([name], skip) is None:
+        else:
             if state_of(module) and swap.is_swapped(module):
                 vars(module)[ASKED_TO_FUSE] = True
             decoder.fuse(module, low_memory)

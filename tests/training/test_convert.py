@@ -87,6 +87,15 @@ def test_filter_fn_replaces_the_default_and_skip_removes_from_it():
     assert converted_names(model) == ["mlp.down", "moe.gate", "narrow", "head"]
 
 
+def test_converting_again_returns_skipped_layers_to_high_precision():
+    plain, x = nn.TransformerEncoderLayer(64, 2, 96, 0.0), varied(5, 64)
+    for skip in ["self_attn", "linear2"], ["self_attn.out_proj"]:
+        once = mx.convert_to_mx(copy.deepcopy(plain), "mxfp6", skip=skip)
+        twice = mx.convert_to_mx(mx.convert_to_mx(copy.deepcopy(plain)), "mxfp6", skip=skip)
+        assert mx.explain(twice) == mx.explain(once)
+        assert_same(twice(x), once(x))
+
+
 def test_a_choice_of_nothing_and_a_glob_that_matches_nothing_warn():
     with pytest.warns(UserWarning, match="converted no layer"):
         mx.convert_to_mx(mlp(), filter_fn=lambda module, name: False)

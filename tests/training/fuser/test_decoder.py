@@ -238,10 +238,12 @@ def test_low_memory_keeps_the_forward_and_needs_fuse():
     assert 0 < worst_error(got, want) < 0.08
 
 
-def test_a_fused_layer_that_a_later_call_skips_follows_its_low_memory_and_shows_as_fused():
-    model = mx.convert_to_mx(stock(), fuse=True)
-    want, names = step(model), fused_names(model)
+@pytest.mark.parametrize("skip", ["model.layers.0", "model.layers.0.mlp", "*.down_proj"])
+def test_a_later_call_that_skips_fused_layers_gives_what_a_first_call_would(skip):
+    model = stock()
+    fresh = mx.convert_to_mx(copy.deepcopy(model), fuse=True, skip=skip)
     mx.convert_to_mx(model, fuse=True, low_memory=True)
-    mx.convert_to_mx(model, fuse=True, skip="model.layers.0")
-    assert_same(step(model), want)
-    assert fused_names(model) == names
+    mx.convert_to_mx(model, fuse=True, skip=skip)
+    assert_same(step(model), step(fresh))
+    assert fused_names(model) == fused_names(fresh)
+    assert str(mx.explain(model)) == str(mx.explain(fresh))
