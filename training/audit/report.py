@@ -35,7 +35,7 @@ class Audit:
     """Prints as a table.
 
     For each recipe, `skip` has the globs of the layers whose error stands out, and `slower` of
-    those that would lose time. `left` has the reason for each layer that was not audited.
+    those that would lose time. `left` has the reason for each layer that some recipe left out.
     """
 
     gemms: tuple[GemmAudit, ...]

@@ -50,14 +50,14 @@ def audit(
     probes: dict[str, Probe] = {}
     timings: dict[object, float] = {}
     with undone(model), torch.compiler.set_stance("force_eager"):
-        for module, name, taken in _layers(model, labelled, filter_fn):
-            if isinstance(taken, str):
-                left[name] = taken
-                if type(state_of(module)) is LayerState:
-                    layers.give_state(module, UNQUANTIZED)
-            else:
+        for module, name, taken, reason in _layers(model, labelled, filter_fn):
+            if reason:
+                left[name] = reason
+            if taken:
                 probes[name] = Probe(taken, timings)
                 layers.give_state(module, probes[name])
+            elif type(state_of(module)) is LayerState:
+                layers.give_state(module, UNQUANTIZED)
         for module in model.modules():
             make_parent_call_its_layers(module)
         if _takes_an_argument(step):
@@ -107,18 +107,23 @@ def _labelled(recipes: Any) -> dict[str, Recipe]:
 
 def _layers(
     model: nn.Module, recipes: Mapping[str, Recipe], filter_fn: FilterFn | None
-) -> list[tuple[nn.Module, str, dict[str, Recipe] | str]]:
-    """Each layer with the recipes that would take it, or with the reason why none would."""
-    found: list[tuple[nn.Module, str, dict[str, Recipe] | str]] = []
+) -> list[tuple[nn.Module, str, dict[str, Recipe], str]]:
+    """Each layer with the recipes that would take it, and the reason why the others would not."""
+    found = []
     by_recipe = [choose_layers(model, {"*": recipe}, filter_fn, ()) for recipe in recipes.values()]
     for choices in zip(*by_recipe, strict=True):
         module = choices[0].module
-        outcomes = zip(recipes, (choice.outcome for choice in choices), strict=True)
+        outcomes = [(label, choice.outcome) for label, choice in zip(recipes, choices, strict=True)]
         taken = {label: outcome for label, outcome in outcomes if isinstance(outcome, Recipe)}
-        reason = None if taken else str(choices[0].outcome)
+        reasons = (
+            f"under {label}, {why}" if taken else why
+            for label, why in outcomes
+            if isinstance(why, str)
+        )
+        reason = "; ".join(dict.fromkeys(reasons))
         if getattr(layers.kind_of(module), "forward", None) is None:
-            reason = "it runs inside the fuser"
-        found.append((module, unwrapped(choices[0].names[0]), reason or taken))
+            taken, reason = {}, "it runs inside the fuser"
+        found.append((module, unwrapped(choices[0].names[0]), taken, reason))
     return found
 
 

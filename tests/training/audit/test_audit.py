@@ -196,3 +196,10 @@ def test_the_command_prints_exports_and_draws(source, tmp_path, capsys):  # noqa
 def test_bad_input_is_named(step, recipes, error, message):
     with pytest.raises(error, match=message):
         mx.audit(nn.Linear(32, 32), step, recipes)
+
+
+def test_a_layer_that_only_some_recipes_leave_is_reported():
+    model, x = nn.Sequential(nn.Linear(64, 64)), varied(8, 64)
+    report = mx.audit(model, lambda: model(x).sum().backward(), ["mxfp8", "float8_blockwise"])
+    assert {row.recipe for row in report.gemms} == {"mxfp8"}
+    assert report.left["0"].startswith("under float8_blockwise, its 64 features are narrower")
