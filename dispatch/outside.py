@@ -77,7 +77,13 @@ def _replace_all(backends: dict[str, Backend]) -> None:
 def _run(name: str, run: Run, gemm: Gemm) -> Tensor:
     products = []
     for a, b in zip(_matrices(gemm.a, gemm), _matrices(gemm.b, gemm), strict=True):
-        products.append(product := run(a, b, gemm.out_dtype))
+        try:
+            products.append(product := run(a, b, gemm.out_dtype))
+        except RecursionError:
+            raise RuntimeError(
+                f"backend {name!r} keeps calling itself; a matmul of its operands comes back to "
+                "it, so multiply their dequantize()"
+            ) from None
         wanted = (len(a), len(b)), gemm.out_dtype, a.device
         found = type(product) is Tensor and (tuple(product.shape), product.dtype, product.device)
         if found != wanted:

@@ -68,6 +68,8 @@ def test_a_broken_backend_is_named():
         a @ a.t()
     with added(decoding, lambda *_: True), pytest.raises(RuntimeError, match="with a reason"):
         a @ a.t()
+    with added(lambda a, b, dtype: a @ b.T), pytest.raises(RuntimeError, match="calling itself"):
+        a @ a.t()
     with pytest.raises(ValueError, match="name of its own"):
         mx.backends.register("cublas", print, print)
     with pytest.raises(ValueError, match="unknown added backend 'emulated'"):

@@ -60,7 +60,15 @@ def test_an_unusable_text_file_gets_one_line(tmp_path, name, message):
         main(["demo", "--text", str(tmp_path / name)])
 
 
-@pytest.mark.parametrize("arguments", [[], ["demo", "--recipe", "fp3"], ["demo", "--steps", "0"]])
+def test_a_missing_model_folder_is_named(tmp_path):
+    with pytest.raises(SystemExit, match="absent' is not a folder"):
+        main(["audit", str(tmp_path / "absent")])
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[], ["demo", "--recipe", "fp3"], ["demo", "--steps", "0"], ["selftest", "--import=./a.py"]],
+)
 def test_bad_arguments_get_one_line(arguments, capsys):
     with pytest.raises(SystemExit):
         main(arguments)

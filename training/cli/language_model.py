@@ -35,6 +35,8 @@ def _pretrained(source: str) -> tuple[Any, Any]:
     from safetensors import SafetensorError
     from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+    if source.startswith((".", "/")) and not Path(source).is_dir():
+        raise ValueError(f"{source!r} is not a folder")
     options = {"trust_remote_code": False}
     if getattr(AutoConfig.from_pretrained(source, **options), "quantization_config", None):
         raise ValueError(f"{source!r} is already quantized; start from its high-precision weights")

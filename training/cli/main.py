@@ -27,6 +27,12 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _module(text: str) -> str:
+    if text.endswith(".py") or not all(map(str.isidentifier, text.split("."))):
+        raise argparse.ArgumentTypeError(f"needs a module's name, as in an import, got {text!r}")
+    return text
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="python -m mxtensor", description="Train and serve in microscaling formats."
@@ -45,6 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--import",
         dest="modules",
+        type=_module,
         action="append",
         default=[],
         metavar="MODULE",
@@ -62,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         command.add_argument("--tokens", type=_positive, default=tokens, help=f"default: {tokens}")
     examine.add_argument(
-        "--recipe", choices=RECIPES, action="append", help="one or more; default: mxfp8"
+        "--recipe", choices=RECIPES, action="append", help="may be repeated; default: mxfp8"
     )
     examine.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf to draw")
     examine.add_argument("--json", type=Path, metavar="FILE", help="a file for the figures")
