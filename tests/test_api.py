@@ -1,5 +1,6 @@
 """The public surface, and the reference built from it. `EXPECTTEST_ACCEPT=1` rewrites both."""
 
+import argparse
 import dataclasses
 import inspect
 import os
@@ -11,6 +12,7 @@ import torch
 import mxtensor as mx
 from mxtensor.quant_kernels.trace import Event, Trace
 from mxtensor.training.audit.report import Audit, GemmAudit
+from mxtensor.training.cli import main
 from mxtensor.training.explain import Explanation, LayerReport
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "api.md"
@@ -140,6 +142,7 @@ mx.ops.Bias(features, *, device=None, dtype=None)
 mx.ops.ClampedSwiGLU(*, limit=7.0, alpha=1.702, save_quantized=False)
 mx.ops.ConstantScale(scale)
 mx.ops.Context
+  needs_grad(parameter)
 mx.ops.Dropout(p=0.5)
 mx.ops.FusibleOperation
   op_backward(ctx, grad)
@@ -186,6 +189,42 @@ Audit(gemms, skip, slower, left)
 GemmAudit(layer, recipe, gemm, error, flushed, saturated, folding, speedup)
 Explanation(layers)
 LayerReport(name, recipe, folded, backends, reason, fused)
+  converted
 Trace(events)
 Event(op, backend, shapes, formats, role, reason)""",
+    )
+
+
+def test_no_command_flag_or_choice_changes_unnoticed():
+    (commands,) = (a for a in main._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    lines = [
+        " ".join([name, *(action.option_strings or [action.metavar]), *(action.choices or ())])
+        for name, command in commands.choices.items()
+        for action in command._actions[1:]
+    ]
+    expecttest.assert_expected_inline(
+        "\n".join(lines),
+        """\
+demo --text
+demo --recipe mxfp8 mxfp8_exact mxfp8_folded mxfp6 mxfp4 nvfp4 float8_tensorwise float8_rowwise float8_blockwise float8_delayed
+demo --steps
+demo --device cpu cuda
+info --device cpu cuda
+selftest --import
+selftest --device cpu cuda
+audit MODEL
+audit --text
+audit --tokens
+audit --recipe mxfp8 mxfp8_exact mxfp8_folded mxfp6 mxfp4 nvfp4 float8_tensorwise float8_rowwise float8_blockwise float8_delayed
+audit --plot
+audit --json
+audit --device cpu cuda
+quantize MODEL
+quantize --text
+quantize --tokens
+quantize OUT
+quantize --format mxfp8 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4
+quantize --activations mxfp8
+quantize --skip
+quantize --device cpu cuda""",
     )
