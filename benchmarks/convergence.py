@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 import sysconfig
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -17,9 +18,21 @@ from benchmarks.measure import print_table
 from mxtensor.training.cli import text
 from mxtensor.training.cli.byte_llama import ByteLlama
 
-RUNS = [("bf16", 0), ("bf16", 1)] + [
-    (recipe, 0) for recipe in ("mxfp8", "mxfp8_exact", "float8_rowwise", "mxfp4", "nvfp4")
-]
+_FP4 = {name: mx.Recipe.named(name) for name in ("mxfp4", "nvfp4")}
+# A recipe and a seed by label. Those with a part in bf16 show where FP4's gap comes from.
+RUNS: dict[str, tuple[mx.Recipe | str | None, int]] = {
+    "bf16, seed 0": (None, 0),
+    "bf16, seed 1": (None, 1),
+    **{name: (name, 0) for name in ("mxfp8", "mxfp8_exact", "float8_rowwise", *_FP4)},
+    **{
+        f"{name}, {part} in bf16": (replace(recipe, **changes), 0)
+        for name, recipe in _FP4.items()
+        for part, changes in {
+            "forward": {"high_precision": ("forward",)},
+            "backward": {"high_precision": ("dgrad", "wgrad"), "hadamard": False},
+        }.items()
+    },
+}
 _POINTS, _HELD_OUT_BATCHES = 20, 16
 
 
@@ -35,7 +48,10 @@ def standard_library() -> tuple[Tensor, Tensor]:
 
 
 def curve(
-    recipe: str, seed: int, texts: tuple[Tensor, Tensor], options: argparse.Namespace
+    recipe: mx.Recipe | str | None,
+    seed: int,
+    texts: tuple[Tensor, Tensor],
+    options: argparse.Namespace,
 ) -> tuple[dict[int, float], float]:
     """Held-out loss by step, with fp32 weights under bf16 autocast; and the last, unconverted."""
     torch.manual_seed(seed)
@@ -43,7 +59,7 @@ def curve(
     model = ByteLlama(options.width, options.layers, 64).to(device)
     for weight in (weight for weight in model.parameters() if weight.ndim == 2):
         torch.nn.init.normal_(weight, std=0.02)  # As Llama does.
-    model = model if recipe == "bf16" else mx.convert_to_mx(model, recipe)
+    model = model if recipe is None else mx.convert_to_mx(model, recipe)
     optimizer = torch.optim.AdamW(
         model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0.1, fused=True
     )
@@ -119,12 +135,12 @@ def main(arguments: list[str] | None = None) -> None:
     print(f"{len(texts[0]):,} bytes to train on, {len(texts[1]):,} held out")
 
     curves, unconverted = {}, {}
-    for recipe, seed in RUNS:
-        label = f"{recipe}, seed {seed}"
+    for label, (recipe, seed) in RUNS.items():
         curves[label], unconverted[label] = curve(recipe, seed, texts, options)
         print(label, f"{curves[label][options.steps]:.4f}", f"{unconverted[label]:.4f}")
         options.out.with_suffix(".json").write_text(json.dumps(curves, indent=1))
-    draw_curves(curves, options.out.with_suffix(".png"))
+    whole = {label: points for label, points in curves.items() if not label.endswith("in bf16")}
+    draw_curves(whole, options.out.with_suffix(".png"))
     finals = {label: points[options.steps] for label, points in curves.items()}
     rows = [
         {
