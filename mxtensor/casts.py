@@ -26,10 +26,10 @@ def to_mx(
 ) -> MXTensor:
     """Quantize `x` in blocks along `axis`. Gradients pass straight through.
 
-    `scale_mode` picks each block's power of two: "rceil", "floor", "ceil" or "even". NVFP4 has
-    none and takes only the default. `swizzle` stores the scales as cuBLAS reads them; no result
-    depends on it. `block=(32, 32)`, or `(16, 16)` for NVFP4, shares each scale across a square,
-    so that the transpose has the same values. `rounding` is "nearest" or "stochastic".
+    `scale_mode` picks each block's power of two: "rceil", "floor", "ceil" or "even". In NVFP4
+    the default stands for its one mode, "exact". `swizzle` stores the scales as cuBLAS reads them;
+    no result depends on it. `block=(32, 32)`, or `(16, 16)` for NVFP4, shares each scale across a
+    square, so that the transpose has the same values. `rounding` is "nearest" or "stochastic".
     """
     row = find_format(format, MX_FORMATS)
     mode = None if scale_mode == "rceil" else scale_mode

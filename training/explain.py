@@ -45,6 +45,7 @@ class LayerReport:
 
     @property
     def converted(self) -> bool:
+        """Whether it has a recipe."""
         return self.recipe is not None
 
 
@@ -129,7 +130,9 @@ def _converted(name: str, module: nn.Module, state: LayerState, any_ran: bool) -
             gemm, weight.device, weight.dtype, selection.request.backend, grouped
         )
         backends[gemm] = backend.name
-        reasons.append(reason or f"{backend.name} is the fastest on {device_facts(weight.device)}")
+        reasons.append(
+            reason or f"{backend.name} is the first choice on {device_facts(weight.device)}"
+        )
     reasons += dtensor.describe(module, bool(state.histories)), fsdp.describe(module)
     reason = "; ".join(dict.fromkeys(filter(None, reasons)))
     return LayerReport(

@@ -11,7 +11,8 @@ class Context:
 
     The forward reads `parameters` and sets `saved`, a tuple that may hold tensors, also nested.
     The backward reads `saved` and fills `grads`, by parameter name. `extra` is the extra input or
-    output in the forward, and its gradient in the backward.
+    output in the forward, and its gradient in the backward. `op` is the operation, and
+    `needs_input_grad` says whether its input needs a gradient.
     """
 
     def __init__(self, op: Any, name: str, needs_input_grad: bool, needs: Sequence[str]) -> None:
@@ -23,6 +24,7 @@ class Context:
         self.extra: Any = None
 
     def needs_grad(self, parameter: str) -> bool:
+        """Whether the backward must fill `grads` for the parameter of that name."""
         return parameter in self._needs
 
 

@@ -57,7 +57,9 @@ def read_without_us(monkeypatch):
 def assert_same_weights(ours, theirs, format):
     # They divide by NVFP4's global scale, where we multiply, so a rare tie rounds the other way.
     limit = 2**-7 if format == "nvfp4" else 0
-    torch.testing.assert_close(decoded(ours), theirs.state_dict(), rtol=limit, atol=0)
+    # Older versions of transformers keep the scales beside the decoded weights.
+    weights = {key: value for key, value in theirs.state_dict().items() if "_scale" not in key}
+    torch.testing.assert_close(decoded(ours), weights, rtol=limit, atol=0)
 
 
 @pytest.mark.parametrize(
