@@ -44,10 +44,16 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: self.handle.data.item())
 
 
+def binary_op(self, a, b, op, run=interpreter.InterpreterBuilder.binary_op):
+    """A comparison gets its operands' type, which Triton 3.9 then refuses as a mask."""
+    result = run(self, a, b, op)
+    return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+
 def patch_interpreter():
     interpreter._patch_lang_tensor = patch_tensor
     builder = interpreter.InterpreterBuilder
-    builder.create_fp_to_fp = convert
+    builder.create_fp_to_fp, builder.binary_op = convert, binary_op
     builder.create_minnumf = lambda self, a, b: self.binary_op(a, b, np.fmin)
     builder.create_maxnumf = lambda self, a, b: self.binary_op(a, b, np.fmax)
     interpreter.ReduceOps.generic_reduce = reduce_with_numpy

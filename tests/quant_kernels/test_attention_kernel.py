@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.torch_version import TorchVersion
 
 from mxtensor.quant_kernels.scheme import parse_scheme
 from tests.quant_kernels.attention_cases import CASES, TOLERANCES
@@ -54,6 +55,8 @@ def spilled_bytes(kernel, folder):
 
 
 def test_the_mxfp8_kernel_streams_16_bytes_at_a_time_and_barely_spills(compiled, tmp_path):
+    import triton
+
     from mxtensor.quant_kernels import gpu
 
     for tokens in (1024, 4099):
@@ -63,8 +66,9 @@ def test_the_mxfp8_kernel_streams_16_bytes_at_a_time_and_barely_spills(compiled,
     ptx = kernel.asm["ptx"]
     assert re.search(r"cp\.async\.cg\.shared\.global .*, 0x10", ptx)
     assert "ldmatrix.sync.aligned.m8n8.x4.trans" in ptx
-    # The fastest tile on Hopper spills 16 bytes. One that spills 200 takes far longer.
-    assert spilled_bytes(kernel, tmp_path) <= (16 if kernel.metadata.target.arch == 90 else 96)
+    # The fastest tile on Hopper spills 16 bytes, or 80 from Triton 3.9. At 200 it is far slower.
+    is_as_timed = kernel.metadata.target.arch == 90 and TorchVersion(triton.__version__) < "3.9"
+    assert spilled_bytes(kernel, tmp_path) <= (16 if is_as_timed else 96)
     assert kernel.metadata.shared <= 48 * 1024
 
 
