@@ -32,6 +32,7 @@ class _Scope:
 _scope = _Scope()
 _by_storage: weakref.WeakKeyDictionary[Any, dict[Hashable, tuple[int, Casts]]]
 _by_storage = weakref.WeakKeyDictionary()
+_sharded_versions: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -77,6 +78,16 @@ def cast(run: Callable[..., Casts], weight: Any, scheme: Scheme, *options: Any) 
     if key not in known or known[key][0] != weight._version:
         known[key] = weight._version, run(weight, scheme, *options)
     return known[key][1]
+
+
+def notice_changes(sharded: Any) -> None:
+    """An in-place change of a DTensor shows in its own version, but not in its shard's."""
+    if torch.compiler.is_compiling() or not _scope.blocks or sharded.is_inference():
+        return
+    storage = sharded._local_tensor.untyped_storage()
+    if _sharded_versions.get(storage) != sharded._version:
+        _by_storage.pop(storage, None)
+        _sharded_versions[storage] = sharded._version
 
 
 def _is_reusable(weight: Tensor, scheme: Scheme) -> bool:

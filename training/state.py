@@ -14,7 +14,7 @@ from mxtensor.dispatch.operands import OperandSpec
 from mxtensor.quant_kernels.operators import FLOAT_DTYPES
 from mxtensor.quant_kernels.scheme import parse_scheme
 from mxtensor.tensor import QuantizedTensor
-from mxtensor.training import delayed
+from mxtensor.training import delayed, reuse
 from mxtensor.training.export import is_exporting, without_backward
 from mxtensor.training.linear import Call, QuantizedLinear
 from mxtensor.training.parallel import dtensor
@@ -84,8 +84,9 @@ class LayerState:
     ) -> Tensor:
         dtensor.check_operands(x, weight, bias)
         check_features(x, weight)
+        reuse.notice_changes(weight)
         if (style := module.__dict__.get(dtensor.STYLE)) and not self.histories:
-            y: Tensor = style.linear(self, x, weight, bias)
+            y: Tensor = style.linear(self, x, weight, bias, may_reuse_weights(module))
             return y
         return dtensor.linear(
             x, weight, bias, lambda a, w, b: self.linear(a, w, b, module, projection)

@@ -17,7 +17,7 @@ from mxtensor.training.parallel import functions, linear
 from mxtensor.training.parallel.operators import collective, result_shape
 from mxtensor.training.parallel.split import Split
 from mxtensor.training.parallel.workspace import FusedConfig, FusedWorkspace, Group, ranks_of
-from mxtensor.training.state import UNQUANTIZED, state_of
+from mxtensor.training.state import UNQUANTIZED, may_reuse_weights, state_of
 
 
 class _Collective(FusibleOperation):
@@ -134,7 +134,8 @@ def _forward(contexts: Sequence[Context], x: Tensor) -> Tensor:
     weight, op = layer.parameters["weight"], transfer.op
     route, shape = functions.plan_route(str(name), x.shape, weight.t().shape, op.dim, op._ranks)
     needs = layer.needs_input_grad, layer.needs_grad("weight")
-    call = (state_of(layer.op) or UNQUANTIZED).call(x.dtype, x.device, weight, needs)
+    state = state_of(layer.op) or UNQUANTIZED
+    call = state.call(x.dtype, x.device, weight, needs, may_reuse_weights(layer.op))
     bias = layer.parameters.get("bias")
     finish, held = linear.start_forward(as_matrix(x), weight, bias, call, route)
     layer.saved = held, tuple(x.shape)

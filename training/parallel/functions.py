@@ -132,16 +132,17 @@ def run(
     ranks: Ranks,
     out: Tensor | None = None,
     async_op: bool = False,
+    reuses: bool = False,
 ) -> Any:
     _check_operands(name, a, b, bias, state)
     route, shape = plan_route(name, a.shape, b.shape, dim, ranks)
     differentiable = torch.is_grad_enabled()
     needs = differentiable and a.requires_grad, differentiable and b.requires_grad
     x, weight = a.flatten(0, -2), b.t()
-    if isinstance(a, QuantizedTensor) and not isinstance(x, QuantizedTensor):
+    if isinstance(a, QuantizedTensor) and not isinstance(x, QuantizedTensor) and a.numel():
         raise ValueError(f"{name} needs a quantized a to have its blocks along the last dimension")
     bias = bias.dequantize() if isinstance(bias, QuantizedTensor) else bias
-    call = state.call(x.dtype, x.device, weight, needs)
+    call = state.call(x.dtype, x.device, weight, needs, reuses)
     if out is not None:
         _check_out(name, out, shape, call.dtype, [a, b] if bias is None else [a, b, bias])
 

@@ -29,7 +29,7 @@ class Fused(NamedTuple):
     def __str__(self) -> str:
         return f"runs as {self.name}, {self.strategy}"
 
-    def linear(self, state: LayerState, x: Any, weight: Any, bias: Any) -> Tensor:
+    def linear(self, state: LayerState, x: Any, weight: Any, bias: Any, reuses: bool) -> Tensor:
         dim, last = functions.checked_dim(self.name, self.dim, x.ndim), Shard(x.ndim - 1)
         x_placement, y_placement = {
             "all_gather_matmul": (Shard(dim), last),
@@ -45,8 +45,9 @@ class Fused(NamedTuple):
             x = x.redistribute(placements=[x_placement])
         a = x.to_local(grad_placements=[x_placement if x_placement.is_shard() else Partial()])
         b, bias = weight.to_local().t(), None if bias is None else bias.to_local()
-        y = functions.run(self.name, a, b, bias, dim, state, self.ranks)
-        return dtensor.from_local(y, x, weight, [y_placement])
+        a, dim = (a[None], 1) if x.ndim == 1 else (a, dim)
+        y = functions.run(self.name, a, b, bias, dim, state, self.ranks, reuses=reuses)
+        return dtensor.from_local(y[0] if x.ndim == 1 else y, x, weight, [y_placement])
 
 
 class _FusedStyle(ParallelStyle):

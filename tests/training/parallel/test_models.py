@@ -269,3 +269,37 @@ def resume(world, folder, steps):
 def test_checkpoints_resume_at_another_world_size(tmp_path):
     for turn, world in enumerate((2, 4, 1)):
         resume(world=world, folder=tmp_path, steps=range(3 * turn, 3 * turn + 3))
+
+
+@pytest.mark.parametrize("layout", ["tp", "fused tp", "pipelined sp"])
+@on_ranks()
+def test_sharded_weights_are_cast_once_until_they_change(layout):
+    model, x = mx.convert_to_mx(blocks()), torch.randn(2, 64, 64)
+    LAYOUTS[layout](model, init_device_mesh("cpu", (2,)))
+
+    def step():
+        with mx.trace() as log:
+            y = model(x)
+            y.sum().backward()
+        return whole(y), sum(event.op == "cast" for event in log.events)
+
+    with mx.reuse_weight_casts():
+        (first, all_casts), (second, fewer) = step(), step()
+        with torch.no_grad():
+            model[0].up.weight.mul_(0.5)
+        changed, _ = step()
+    assert_same(second, first)
+    assert all_casts - fewer == 8
+    assert_same(changed, step()[0])
+
+
+@on_ranks()
+def test_fused_styles_take_a_vector():
+    mesh, x = init_device_mesh("cpu", (2,)), exact(64)
+    for style, given in (
+        (FusedRowwiseParallel(), x.chunk(2)[dist.get_rank()]),
+        (FusedColwiseParallel(output_layouts=Replicate()), x),
+    ):
+        layer = mx.convert_to_mx(nn.Linear(64, 64))
+        want = layer(x)
+        assert relative_error(parallelize_module(layer, mesh, style)(given), want) < 1e-6
