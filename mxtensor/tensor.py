@@ -329,6 +329,9 @@ def _dispatch(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 def written_by(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[Any]:
     """The arguments that an op changes."""
+    if func.namespace == "c10d" and func._opname != "send":
+        # A collective fills its first argument, though its schema doesn't say so.
+        yield from tree_leaves(args[0])
     for position, parameter in enumerate(func._schema.arguments):
         if parameter.alias_info is not None and parameter.alias_info.is_write:
             given = args[position] if position < len(args) else kwargs.get(parameter.name)

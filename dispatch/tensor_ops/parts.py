@@ -15,6 +15,10 @@ from mxtensor.dispatch.tensor_ops.views import gather_rows, result_shape, row_nu
 from mxtensor.tensor import QuantizedTensor, axis_last, implements
 
 aten = torch.ops.aten
+_NO_POINTER = (
+    "a chunk of a quantized tensor has no data pointer, so it can't be scattered; use its "
+    "dequantize(), and unpack a model with convert_from_mx before sharding it"
+)
 
 
 def _picked(tensor: QuantizedTensor, numbers: Tensor, axis: int, *, view: bool) -> Tensor:
@@ -79,7 +83,11 @@ def _split(func: Any, tensor: QuantizedTensor, sizes: Any, dim: int = 0) -> Any:
     cuts = [0, *itertools.accumulate(piece.shape[dim] for piece in pieces)]
     if _on_axis(tensor, dim) and not all(map(tensor._packed.cuts_between_blocks, cuts)):
         return NotImplemented
-    return [_slice(aten.slice.Tensor, tensor, dim, *ends) for ends in itertools.pairwise(cuts)]
+    parts = [_slice(aten.slice.Tensor, tensor, dim, *ends) for ends in itertools.pairwise(cuts)]
+    for part in parts:
+        # `dist.scatter` hides its list from dispatch, and would crash on a null data pointer.
+        torch._C._set_storage_data_ptr_access_error_msg(part.untyped_storage()._cdata, _NO_POINTER)
+    return parts
 
 
 @implements(aten.expand.default)

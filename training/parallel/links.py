@@ -6,6 +6,7 @@ each rank, which is valid until the next `open`.
 """
 
 import itertools
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,9 @@ from mxtensor.training.parallel.split import ALIGNMENT
 _FIRST_TAG = 0x4D58
 _BARRIER_CHANNEL, _ARRIVAL_CHANNEL = range(2)
 _CACHED_LAYOUTS = 64
+# Ranks must allocate symmetric memory alike, but may collect a dropped workspace at different
+# times. So a buffer is only freed with its group.
+_allocated: weakref.WeakKeyDictionary[dist.ProcessGroup, list[Tensor]] = weakref.WeakKeyDictionary()
 
 
 class NoRoomError(RuntimeError):
@@ -126,6 +130,7 @@ class SymmetricMemory:
             self._views.clear()
             size = max(size, 2 * capacity)
             buffer = symmetric.empty(size, dtype=torch.uint8, device=self._device)
+            _allocated.setdefault(group, []).append(buffer)
             self._buffers.append((buffer, symmetric.rendezvous(buffer, group)))
 
     def _lay_out(self, group: dist.ProcessGroup, likes: Sequence[Tensor]) -> list[list[Tensor]]:

@@ -67,8 +67,9 @@ class FusedWorkspace:
         _compare_settings(group, self._device, f"{self._config} on {self._device.type}")
         self._link, self._lanes = links.link_for(self._device), Lanes(self._device)
         self._unfinished: Callable[[], object] | None = None
-        self._number = next(_numbers)
-        _by_number[self._number] = self
+        # A string, since the compiler would make a symbol of an int that differs between calls.
+        self._key = str(next(_numbers))
+        _by_key[self._key] = self
 
     def __deepcopy__(self, memo: object) -> "FusedWorkspace":
         return self
@@ -133,7 +134,7 @@ class Ranks(NamedTuple):
 
 
 _numbers = itertools.count(1)
-_by_number: weakref.WeakValueDictionary[int, FusedWorkspace] = weakref.WeakValueDictionary()
+_by_key: weakref.WeakValueDictionary[str, FusedWorkspace] = weakref.WeakValueDictionary()
 _defaults: weakref.WeakKeyDictionary[Any, dict[Any, FusedWorkspace]] = weakref.WeakKeyDictionary()
 
 
@@ -148,7 +149,7 @@ def ranks_of(group: Group, config: FusedConfig | None, workspace: FusedWorkspace
         raise ValueError("the workspace was made for another process group")
     if config is not None and config != workspace._config:
         raise ValueError(f"the workspace was made for {workspace._config}, not {config}")
-    return Ranks(str(workspace._number), workspace._group.size(), workspace)
+    return Ranks(workspace._key, workspace._group.size(), workspace)
 
 
 def _default_key(group_name: str, config: FusedConfig) -> str:
@@ -159,7 +160,7 @@ def _default_key(group_name: str, config: FusedConfig) -> str:
 def find(key: str, world: int, device: torch.device) -> FusedWorkspace:
     """A call that was given none shares a workspace with its like, which the first one makes."""
     if key.isdecimal():
-        workspace = _by_number.get(int(key))
+        workspace = _by_key.get(key)
         if workspace is None:
             raise RuntimeError("the workspace no longer exists; keep it until the backward is done")
     else:

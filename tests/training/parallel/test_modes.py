@@ -6,6 +6,7 @@ import itertools
 import pickle
 from unittest import mock
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
@@ -81,3 +82,32 @@ def test_a_workspace_sums_in_fp32_is_made_under_meta_and_pickles_as_its_config()
     with mx.trace() as log:
         assert_same(pickle.loads(data)(a.float()), want)
     assert "send and receive" in {event.backend for event in log.events}
+
+
+@on_ranks()
+def test_one_compiled_function_takes_several_workspaces():
+    a, b = exact(32, 64), exact(64, 32)
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def product(workspace):
+        return all_gather_matmul(a, b, workspace=workspace)
+
+    for config in CONFIGS:
+        assert_same(product(FusedWorkspace(config=config, device="cpu")), (a @ b).repeat(2, 1))
+
+
+@on_ranks()
+def test_a_quantized_operand_may_be_empty():
+    assert all_gather_matmul(mx.to_mx(exact(0, 1, 32)), exact(32, 8)).shape == (0, 1, 8)
+
+
+@on_ranks(1)
+def test_pytorchs_collectives_read_a_quantized_tensor_or_raise():
+    quantized, plain = mx.to_mx(exact(32, 32)), torch.empty(32, 32)
+    dist.all_gather([plain], quantized)
+    assert_same(plain, quantized.dequantize())
+    for write in dist.all_reduce, functools.partial(dist.broadcast, src=0):
+        with pytest.raises(RuntimeError, match="would write to a MXTensor"):
+            write(quantized)
+    with pytest.raises(RuntimeError, match="can't be scattered"):
+        dist.scatter(plain, list(quantized.chunk(1)))
