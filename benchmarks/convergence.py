@@ -14,18 +14,17 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 import mxtensor as mx
-from benchmarks.measure import print_table
+from benchmarks.measure import Row, print_table
 from mxtensor.training.cli import text
 from mxtensor.training.cli.byte_llama import ByteLlama
 
 _FP4 = {name: mx.Recipe.named(name) for name in ("mxfp4", "nvfp4")}
-# A recipe and a seed by label. Those with a part in bf16 show where FP4's gap comes from.
-RUNS: dict[str, tuple[mx.Recipe | str | None, int]] = {
-    "bf16, seed 0": (None, 0),
-    "bf16, seed 1": (None, 1),
-    **{name: (name, 0) for name in ("mxfp8", "mxfp8_exact", "float8_rowwise", *_FP4)},
+# Those with a part in bf16 show where FP4's gap comes from.
+RECIPES: dict[str, mx.Recipe | str | None] = {
+    "bf16": None,
+    **{name: name for name in ("mxfp8", "mxfp8_exact", "float8_rowwise", *_FP4)},
     **{
-        f"{name}, {part} in bf16": (replace(recipe, **changes), 0)
+        f"{name}, {part} in bf16": replace(recipe, **changes)
         for name, recipe in _FP4.items()
         for part, changes in {
             "forward": {"high_precision": ("forward",)},
@@ -117,6 +116,18 @@ def draw_curves(curves: dict[str, dict[int, float]], path: Path) -> None:
     picture.savefig(path, dpi=110)
 
 
+def summary(name: str, losses: list[float], baseline: list[float]) -> Row:
+    """Each seed's loss is compared with bf16's of the same seed."""
+    gaps = [loss / base - 1 for loss, base in zip(losses, baseline, strict=False)]
+    error = f" ± {statistics.stdev(gaps) / len(gaps) ** 0.5:.2%}" if len(gaps) > 1 else ""
+    return {
+        "recipe": name,
+        "mean loss": f"{statistics.fmean(losses):.4f}",
+        "range": f"{min(losses):.4f} to {max(losses):.4f}",
+        "against bf16, with its standard error": f"{statistics.fmean(gaps):+.2%}{error}",
+    }
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.convergence", description=__doc__)
     for name, default in {
@@ -125,8 +136,10 @@ def main(arguments: list[str] | None = None) -> None:
         "context": 512,
         "batch": 32,
         "steps": 1000,
+        "seeds": 1,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
     parser.add_argument("--text", type=Path, help="default: the Python standard library")
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--out", type=Path, default=Path("convergence"), help="for .json and .png")
@@ -134,24 +147,19 @@ def main(arguments: list[str] | None = None) -> None:
     texts = text.load(options.text, options.context) if options.text else standard_library()
     print(f"{len(texts[0]):,} bytes to train on, {len(texts[1]):,} held out")
 
-    curves, unconverted = {}, {}
-    for label, (recipe, seed) in RUNS.items():
-        curves[label], unconverted[label] = curve(recipe, seed, texts, options)
-        print(label, f"{curves[label][options.steps]:.4f}", f"{unconverted[label]:.4f}")
+    names = dict.fromkeys(["bf16", *options.only])
+    runs = [(name, seed) for seed in range(options.seeds) for name in names]
+    curves, finals = {}, {name: list[float]() for name in names}
+    # bf16 always has a second seed, which shows the noise.
+    for name, seed in dict.fromkeys([*runs, ("bf16", 1)]):
+        label = f"{name}, seed {seed}"
+        curves[label], unconverted = curve(RECIPES[name], seed, texts, options)
+        finals[name].append(curves[label][options.steps])
+        print(f"{label}: {finals[name][-1]:.4f}, and {unconverted:.4f} when evaluated in bf16")
         options.out.with_suffix(".json").write_text(json.dumps(curves, indent=1))
-    whole = {label: points for label, points in curves.items() if not label.endswith("in bf16")}
+    whole = {label: points for label, points in curves.items() if "in bf16" not in label}
     draw_curves(whole, options.out.with_suffix(".png"))
-    finals = {label: points[options.steps] for label, points in curves.items()}
-    rows = [
-        {
-            "run": label,
-            "held-out loss": round(final, 4),
-            "against the first": f"{final / finals['bf16, seed 0'] - 1:+.2%}",
-            "evaluated in bf16": f"{unconverted[label] / finals['bf16, seed 0'] - 1:+.2%}",
-        }
-        for label, final in finals.items()
-    ]
-    print_table("convergence", rows)
+    print_table("convergence", [summary(name, finals[name], finals["bf16"]) for name in names])
 
 
 if __name__ == "__main__":

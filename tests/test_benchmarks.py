@@ -40,8 +40,13 @@ def test_the_convergence_runs_follow_bf16(tmp_path):
     sizes = ["--width=64", "--layers=1", "--context=16", "--batch=2", "--steps=2"]
     convergence.main([*sizes, "--device=cpu", f"--out={tmp_path / 'curves'}"])
     finals = [run["2"] for run in json.loads((tmp_path / "curves.json").read_text()).values()]
-    assert len(finals) == len(convergence.RUNS)
-    assert all(0 < abs(final / finals[0] - 1) < 0.02 for final in finals[2:])
+    assert len(finals) == len(convergence.RECIPES) + 1
+    assert all(0 < abs(final / finals[0] - 1) < 0.02 for final in finals[1:-1])
+
+
+def test_the_convergence_summary_pairs_the_seeds():
+    row = convergence.summary("mxfp8", [1.01, 2.06], [1.0, 2.0])
+    assert list(row.values()) == ["mxfp8", "1.5350", "1.0100 to 2.0600", "+2.00% ± 1.00%"]
 
 
 def test_the_collectives_benchmark_reports_each_layer(tmp_path):
