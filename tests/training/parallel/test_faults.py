@@ -120,3 +120,20 @@ def test_a_lost_rank_ends_the_others_with_an_error(strategy, fault):
         with pytest.raises(RuntimeError, match="out of step"):
             all_gather_matmul(exact(6, 32), exact(32, 32), workspace=workspaces[0])
     return "broken"
+
+
+@pytest.mark.gpu
+@on_ranks()
+def test_a_lost_rank_ends_a_wait_on_symmetric_memory():
+    a, b = exact(6, 32, device="cuda"), exact(32, 32, device="cuda")
+    dist.barrier()
+    group = dist.new_group(timeout=datetime.timedelta(seconds=10))
+    workspace = FusedWorkspace(group, FusedConfig(strategy="pipeline"))
+    all_gather_matmul(a, b, recipe=None, workspace=workspace).cpu()
+    dist.barrier()
+    if dist.get_rank() == 0:
+        start = time.monotonic()
+        with pytest.raises(RuntimeError, match="CUDA"):
+            all_gather_matmul(a, b, recipe=None, workspace=workspace).cpu()
+        assert time.monotonic() - start < 20
+    os._exit(0)  # The card can't be used after the trap, not even to clean up.
