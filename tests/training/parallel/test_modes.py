@@ -109,5 +109,6 @@ def test_pytorchs_collectives_read_a_quantized_tensor_or_raise():
     for write in dist.all_reduce, functools.partial(dist.broadcast, src=0):
         with pytest.raises(RuntimeError, match="would write to a MXTensor"):
             write(quantized)
+    # In a group of its own: gloo's next barrier may raise a failed transfer's error again.
     with pytest.raises(RuntimeError, match="can't be scattered"):
-        dist.scatter(plain, list(quantized.chunk(1)))
+        dist.scatter(plain, list(quantized.chunk(1)), group=dist.new_group())
