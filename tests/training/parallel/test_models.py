@@ -26,7 +26,7 @@ import mxtensor as mx
 from mxtensor.distributed import FusedColwiseParallel, FusedConfig, FusedRowwiseParallel
 from tests.helpers import assert_same, matmuls, relative_error
 from tests.training.parallel.models import assert_trains_alike, blocks, train, whole
-from tests.training.parallel.ranks import exact, on_ranks
+from tests.training.parallel.ranks import exact, on_ranks, own
 
 PIPELINE = FusedConfig(strategy="pipeline")
 
@@ -297,7 +297,7 @@ def test_sharded_weights_are_cast_once_until_they_change(layout):
 def test_fused_styles_take_a_vector():
     mesh, x = init_device_mesh("cpu", (2,)), exact(64)
     for style, given in (
-        (FusedRowwiseParallel(), x.chunk(2)[dist.get_rank()]),
+        (FusedRowwiseParallel(), own(x, 0)),
         (FusedColwiseParallel(output_layouts=Replicate()), x),
     ):
         layer = mx.convert_to_mx(nn.Linear(64, 64))
