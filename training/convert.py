@@ -57,7 +57,8 @@ def convert_to_mx(
     # All that can fail or warn comes before the first change.
     choices = list(choose_layers(model, by_glob, filter_fn, skip))
     named = model.named_modules(remove_duplicate=False)
-    skipped = {m for name, m in named if first_match([name], skip) and not layers.is_packed(m)}
+    matched = (m for name, m in named if first_match([name], skip) is not None)
+    skipped = {m for m in matched if not layers.is_packed(m)}
     _check_revertible(model, lambda m: m in skipped or (not fuse and decoder.is_fused(m)))
     warn_about_unmatched(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
     if not any(isinstance(choice.outcome, Recipe) for choice in choices):

@@ -96,6 +96,13 @@ def test_converting_again_returns_skipped_layers_to_high_precision():
         assert_same(twice(x), once(x))
 
 
+def test_converting_again_can_skip_the_root_by_its_empty_name():
+    layer = mx.convert_to_mx(nn.Linear(64, 64))
+    with pytest.warns(UserWarning, match="converted no layer"):
+        mx.convert_to_mx(layer, skip=[""])
+    assert type(layer) is nn.Linear
+
+
 def test_a_choice_of_nothing_and_a_glob_that_matches_nothing_warn():
     with pytest.warns(UserWarning, match="converted no layer"):
         mx.convert_to_mx(mlp(), filter_fn=lambda module, name: False)
