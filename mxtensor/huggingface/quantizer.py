@@ -26,6 +26,7 @@ from mxtensor.serving.checkpoint import save_load as checkpoint
 from mxtensor.serving.checkpoint.manifest import Manifest
 from mxtensor.serving.checkpoint.stored import Slot, slots_of, stored_form
 from mxtensor.serving.libraries import QUANT_METHOD, install_adapters
+from mxtensor.serving.selection import choose_batches
 from mxtensor.serving.state import Packing
 from mxtensor.tensor.classes import MXTensor
 from mxtensor.training import layers
@@ -168,7 +169,7 @@ class MXQuantizer(HfQuantizer):
         wanted = Packing(
             format=config.format, scale_mode=config.scale_mode, activations=config.activations
         )
-        batches = packing.choose_batches(model, {"*": wanted}, None, config.skip)
+        batches = choose_batches(model, {"*": wanted}, None, config.skip)
         self.batches = {module: batch for batch, _ in batches for module in batch}
         self.packings = {name: wanted for name, m in model.named_modules() if m in self.batches}
         return model

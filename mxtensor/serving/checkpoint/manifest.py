@@ -1,11 +1,10 @@
 """What a checkpoint says about itself: our manifest, inside a compressed-tensors config."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from mxtensor.quant_kernels.formats.table import MX_FORMATS
 from mxtensor.serving.state import Packing
 
 KEY = "mxtensor"
@@ -93,44 +92,6 @@ UNFINISHED: dict[str, Any] = {
 """The `quantization_config` while a save moves its files. Every reader but `load` refuses it."""
 
 
-def quantization_config(
-    manifest: Manifest,
-    packed: Mapping[Packing, list[str]],
-    ignored: Collection[str],
-    *,
-    is_standard: bool,
-) -> dict[str, Any]:
-    """The `quantization_config` of a checkpoint, in the form of compressed-tensors.
-
-    Args:
-        manifest: Our own record, which goes under `KEY`.
-        packed: The names of the layers that have each packing.
-        ignored: The names of the layers in high precision.
-        is_standard: Whether compressed-tensors can describe the model. If not, the config gets a
-            format that other readers refuse.
-    """
-    groups = {}
-    for number, (packing, names) in enumerate(packed.items()):
-        activations = None
-        if packing.activations:
-            activations = _arguments(packing.activations, dynamic=True)
-        groups[f"group_{number}"] = {
-            "targets": ["Linear"] if len(packed) == 1 else names,
-            "format": _THEIR_FORMATS.get(packing.format, KEY) if is_standard else KEY,
-            "weights": _arguments(packing.format, dynamic=False),
-            "input_activations": activations,
-        }
-    formats = {group["format"] for group in groups.values()}
-    return {
-        "quant_method": COMPRESSED_TENSORS,
-        "format": formats.pop() if len(formats) == 1 else _MIXED,
-        "quantization_status": "compressed",
-        "config_groups": groups,
-        "ignore": sorted(ignored),
-        KEY: manifest.to_dict(),
-    }
-
-
 def check_foreign(config: Any, source: str) -> None:
     """Refuse a `quantization_config` whose tensors would look like ours but mean something else."""
     method = config.get("quant_method") if isinstance(config, dict) else config
@@ -155,19 +116,3 @@ def _by_packing(layers: Mapping[str, Packing]) -> dict[Packing, list[str]]:
     for name, packing in layers.items():
         names.setdefault(packing, []).append(name)
     return names
-
-
-def _arguments(name: str, *, dynamic: bool) -> dict[str, Any]:
-    """The format `name`, as compressed-tensors describes one. Activations are `dynamic`."""
-    format = MX_FORMATS[name]
-    has_tensor_scale = format.scale == "e4m3"
-    return {
-        "num_bits": format.element.bits,
-        "type": "int" if format.element.is_integer else "float",
-        "symmetric": True,
-        "group_size": format.blocks[0][1],
-        "strategy": "tensor_group" if has_tensor_scale else "group",
-        # "local" means that only the block scales are found at run time.
-        "dynamic": "local" if dynamic and has_tensor_scale else dynamic,
-        "scale_dtype": "torch.float8_e4m3fn" if has_tensor_scale else "torch.uint8",
-    }

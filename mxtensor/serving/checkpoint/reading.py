@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from torch import Tensor, nn
 
-from mxtensor.serving import layout, packing
+from mxtensor.serving import layout, selection
 from mxtensor.serving.checkpoint import manifest
 from mxtensor.serving.checkpoint.manifest import Manifest
 from mxtensor.serving.checkpoint.stored import Slot
@@ -65,4 +65,4 @@ def obstacle(slot: Slot) -> str | None:
         return "it is not the weight of a layer that can be packed"
     if layers.kind_of(slot.module) and layers.has_own_forward(slot.module):
         return "its layer has a forward of its own"
-    return packing.obstacle(slot.module)
+    return selection.obstacle(slot.module)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from mxtensor import private_api
 from mxtensor.serving import embedding, layout
-from mxtensor.serving.checkpoint import manifest
+from mxtensor.serving.checkpoint import description, manifest
 from mxtensor.serving.layout import INPUT_GLOBAL_SCALE, PLAIN, SCALE
 from mxtensor.serving.libraries import ModelLibrary, library_of
 from mxtensor.serving.state import PackedState, Packing
@@ -211,7 +211,7 @@ def _config(
         _warn_about_nvfp4({key: slot.value for key, slot in slots.items()})
     targets = {how: _layer_names(model, weights, our_manifest) for how, weights in packed.items()}
     ignored = _layer_names(model, plain, our_manifest)
-    return manifest.quantization_config(our_manifest, targets, ignored, is_standard=is_standard)
+    return description.quantization_config(our_manifest, targets, ignored, is_standard=is_standard)
 
 
 def _lacks_input_scales(our_manifest: manifest.Manifest) -> bool:

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from mxtensor.serving.calibration.samples import GENERATED, Calibration, enough_tokens
 from mxtensor.serving.checkpoint.save_load import save
-from mxtensor.serving.packing import choose_batches, pack_calibrated, pack_layers, stored_bytes
+from mxtensor.serving.packing import pack_calibrated, pack_layers, stored_bytes
+from mxtensor.serving.selection import choose_batches
 from mxtensor.serving.state import Packing
 from mxtensor.tools import perplexity
 from mxtensor.tools.cli import calibration_text, language_model

@@ -1,0 +1,69 @@
+"""A checkpoint's `quantization_config`: its packed layers, as compressed-tensors describes them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from mxtensor.quant_kernels.formats.table import MX_FORMATS
+from mxtensor.serving.checkpoint.manifest import COMPRESSED_TENSORS, KEY, Manifest
+from mxtensor.serving.state import Packing
+
+_THEIR_FORMATS = {
+    "mxfp8": "mxfp8-quantized",
+    "mxfp4": "mxfp4-pack-quantized",
+    "nvfp4": "nvfp4-pack-quantized",
+}
+_MIXED = "mixed-precision"
+
+
+def quantization_config(
+    manifest: Manifest,
+    packed: Mapping[Packing, list[str]],
+    ignored: Collection[str],
+    *,
+    is_standard: bool,
+) -> dict[str, Any]:
+    """The `quantization_config` of a checkpoint, in the form of compressed-tensors.
+
+    Args:
+        manifest: Our own record, which goes under `KEY`.
+        packed: The names of the layers that have each packing.
+        ignored: The names of the layers in high precision.
+        is_standard: Whether compressed-tensors can describe the model. If not, the config gets a
+            format that other readers refuse.
+    """
+    groups = {}
+    for number, (packing, names) in enumerate(packed.items()):
+        activations = None
+        if packing.activations:
+            activations = _arguments(packing.activations, dynamic=True)
+        groups[f"group_{number}"] = {
+            "targets": ["Linear"] if len(packed) == 1 else names,
+            "format": _THEIR_FORMATS.get(packing.format, KEY) if is_standard else KEY,
+            "weights": _arguments(packing.format, dynamic=False),
+            "input_activations": activations,
+        }
+    formats = {group["format"] for group in groups.values()}
+    return {
+        "quant_method": COMPRESSED_TENSORS,
+        "format": formats.pop() if len(formats) == 1 else _MIXED,
+        "quantization_status": "compressed",
+        "config_groups": groups,
+        "ignore": sorted(ignored),
+        KEY: manifest.to_dict(),
+    }
+
+
+def _arguments(name: str, *, dynamic: bool) -> dict[str, Any]:
+    """The format `name`, as compressed-tensors describes one. Activations are `dynamic`."""
+    format = MX_FORMATS[name]
+    has_tensor_scale = format.scale == "e4m3"
+    return {
+        "num_bits": format.element.bits,
+        "type": "int" if format.element.is_integer else "float",
+        "symmetric": True,
+        "group_size": format.blocks[0][1],
+        "strategy": "tensor_group" if has_tensor_scale else "group",
+        # "local" means that only the block scales are found at run time.
+        "dynamic": "local" if dynamic and has_tensor_scale else dynamic,
+        "scale_dtype": "torch.float8_e4m3fn" if has_tensor_scale else "torch.uint8",
+    }

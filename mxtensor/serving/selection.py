@@ -1,0 +1,120 @@
+"""Which of a model's layers are packed, and in which batches.
+
+A batch is the layers that must be packed together, since they share a weight or a tensor scale.
+It includes any embedding that is tied to one of them.
+"""
+
+import warnings
+from collections.abc import Iterable, Mapping
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from mxtensor import private_api
+from mxtensor.serving import embedding
+from mxtensor.serving.state import Batch, Packing
+from mxtensor.training import layers, swap
+from mxtensor.training.choice import (
+    Choice,
+    FilterFn,
+    checked_globs,
+    choose_layers,
+    first_match,
+    warn_about_unmatched,
+)
+from mxtensor.training.convert import (
+    LEFT_BECAUSE,
+)
+from mxtensor.training.layers import check_model
+from mxtensor.training.recipes import Recipe, as_cast
+from mxtensor.training.scale_sharing import batches_of
+
+
+def choose_batches(
+    model: nn.Module,
+    packings: Mapping[str, Packing],
+    filter_fn: FilterFn | None,
+    skip: str | Iterable[str],
+) -> list[Batch]:
+    """The layers to pack, given packings by glob. Each other is marked with why it was left."""
+    check_model(model)
+    globs = checked_globs(packings, filter_fn, skip)
+    # `choose_layers` goes by a recipe's block sizes.
+    casts = {glob: as_cast("format", packing.format) for glob, packing in packings.items()}
+    recipes = {glob: Recipe(input=cast, weight=cast, grad=cast) for glob, cast in casts.items()}
+    choices = list(choose_layers(model, recipes, filter_fn, globs, packs=True))
+    warn_about_unmatched(choices, [*globs, *(glob for glob in packings if glob != "*")])
+    reasons = _reasons_to_leave(model, choices)
+    for module, reason in reasons.items():
+        if reason:
+            vars(module)[LEFT_BECAUSE] = reason
+    chosen = [choice for choice in choices if not reasons[choice.module]]
+    wanted = {c.module: packings[str(first_match(c.names, packings))] for c in chosen}
+    groups = batches_of((c.names[0], c.module, wanted[c.module].format) for c in chosen)
+    batches = [Batch(modules, wanted[modules[0]]) for modules in groups]
+    by_weight = {
+        id(weight): batch
+        for batch in batches
+        for module in batch.modules
+        for weight in layers.weights_of(module).values()
+    }
+    batch_of = {module: batch for batch in batches for module in batch.modules}
+    for choice in chosen:
+        own, shared = wanted[choice.module], batch_of[choice.module].packing
+        if own != shared:
+            raise ValueError(
+                f"{choice.names[0]!r} is to be {own.format}, but shares its weight with a "
+                f"layer that is to be {shared.format}; give them one format"
+            )
+    for module in filter(_can_follow_its_head, model.modules()):
+        if id(module.weight) in by_weight:
+            by_weight[id(module.weight)].modules.append(module)
+    if not batches:
+        warnings.warn("quantize_weights packed no layer; explain(model) says why", stacklevel=3)
+    return batches
+
+
+def _reasons_to_leave(model: nn.Module, choices: list[Choice]) -> Mapping[nn.Module, str | None]:
+    """For each layer, why it is not to be packed, or None if it is."""
+    reasons = {
+        choice.module: choice.outcome
+        if isinstance(choice.outcome, str)
+        else obstacle(choice.module)
+        for choice in choices
+    }
+    packable = {module for module, reason in reasons.items() if reason is None}
+    kept_parameters = {
+        id(parameter)
+        for module in model.modules()
+        if module not in packable and not _can_follow_its_head(module)
+        for parameter in module.parameters(recurse=False)
+    }
+    tables = {id(module.weight) for module in filter(_can_follow_its_head, model.modules())}
+    for module in packable:
+        for name, axis in layers.axes_of(module).items():
+            weight = id(getattr(module, name))
+            if weight in kept_parameters or (weight in tables and axis != embedding.AXIS):
+                reasons[module] = "it shares its weight with a module that is not packed"
+    return reasons
+
+
+def _can_follow_its_head(module: nn.Module) -> bool:
+    """Whether this is an embedding that is packed along with a layer that it is tied to."""
+    return embedding.takes_packed_table(module) and not private_api.is_offloaded(module)
+
+
+def obstacle(module: nn.Module) -> str | None:
+    """Why this layer can't hold packed weights, or None if it can."""
+    if embedding.takes_packed_table(module):
+        return None
+    kind = layers.kind_of(module)
+    if kind is None or kind.forward is None:
+        return "the fuser has no packed route"
+    weights = layers.weights_of(module).values()
+    if swap.is_rewrapped(module) or any(isinstance(weight, DTensor) for weight in weights):
+        return "it is sharded"
+    if not all(isinstance(weight, nn.Parameter) for weight in weights):
+        return "its weight is computed from other parameters"
+    if private_api.is_offloaded(module):
+        return "its weight is offloaded"
+    return None
