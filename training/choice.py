@@ -2,7 +2,6 @@
 
 import fnmatch
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
@@ -20,16 +19,22 @@ ROUTER = "it is an MoE router"
 
 _ROUTER_PART = re.compile(r"(.*_)?router(_.*)?")
 _GATE_PART = re.compile(r"(.*_)?gate")
-_NARROWEST_FLOAT8 = 16
+NARROWEST_FLOAT8 = 16
 
 
 @dataclass(frozen=True)
 class Choice:
-    """What to do with one layer: `outcome` is its recipe, or the reason why it stays as it is."""
+    """What to do with one layer.
+
+    Attributes:
+        outcome: Its recipe, or the reason why it stays as it is.
+        is_expected: Whether it is left at the user's wish, or as a head. Others may get a warning.
+    """
 
     module: nn.Module
     names: list[str]
     outcome: Recipe | str
+    is_expected: bool = False
 
 
 def checked_globs(
@@ -43,14 +48,6 @@ def checked_globs(
     if filter_fn is not None and not callable(filter_fn):
         raise TypeError(f"filter_fn must be a function of (module, name), got {filter_fn!r}")
     return globs
-
-
-def warn_about_unmatched(choices: list[Choice], patterns: list[str]) -> None:
-    """Warn about each glob that names no layer, which is probably a typo."""
-    names = [name for choice in choices for name in choice.names]
-    for pattern in patterns:
-        if first_match(names, [pattern]) is None:
-            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
 
 
 def choose_layers(
@@ -75,12 +72,13 @@ def choose_layers(
     for name, module in model.named_modules(remove_duplicate=False):
         if layers.kind_of(module):
             names.setdefault(module, []).append(name)
-    heads = _output_heads(model)
+    heads = output_heads(model)
     attentions = {m.out_proj: m for m in names if isinstance(m, nn.MultiheadAttention)}
     for module, aliases in names.items():
         skipped = first_match(aliases, skip)
         pattern = first_match(aliases, recipes)
         outcome: Recipe | str | None
+        is_expected = True
         if skipped is not None:
             outcome = f"skip has {skipped!r}"
         elif filter_fn is not None and not _passes(filter_fn, module, aliases):
@@ -90,6 +88,7 @@ def choose_layers(
         elif pattern is None:
             outcome = "no recipe pattern matches its name"
         else:
+            is_expected = False
             outcome = _obstacle(module)
             if module in attentions and _obstacle(attentions[module]):
                 outcome = "its attention module can't be converted, and would not call it"
@@ -97,7 +96,7 @@ def choose_layers(
                 outcome = _default_reason(model, module, aliases, heads, recipes[pattern])
             if outcome is None:
                 outcome = recipes[pattern]
-        yield Choice(module, aliases, outcome)
+        yield Choice(module, aliases, outcome, is_expected)
 
 
 def _passes(filter_fn: FilterFn, module: nn.Module, names: list[str]) -> bool:
@@ -142,12 +141,12 @@ def _default_reason(
         return "it is the output head"
     if any(is_router(model, name) for name in names):
         return ROUTER
-    if any(_is_adapter(model, name) for name in names):
+    if any(is_adapter(model, name) for name in names):
         return "it is part of a peft adapter"
     sides = [scheme.block[1] for scheme in quantized_operands(recipe).values()]
     if recipe.packing:
         sides.append(recipe.packing.scheme.block[1])
-    block = max([_NARROWEST_FLOAT8, *sides])
+    block = max([NARROWEST_FLOAT8, *sides])
     kind = layers.kind_of(module)
     narrowest = min(kind.features(module)) if kind else 0
     if narrowest < block:
@@ -155,7 +154,7 @@ def _default_reason(
     return None
 
 
-def _output_heads(model: nn.Module) -> set[nn.Module]:
+def output_heads(model: nn.Module) -> set[nn.Module]:
     """The layers that give logits: tied to an embedding, or named by `get_output_embeddings`."""
     embeddings = {id(m.weight) for m in model.modules() if isinstance(m, nn.Embedding)}
     heads = set()
@@ -168,7 +167,7 @@ def _output_heads(model: nn.Module) -> set[nn.Module]:
     return heads
 
 
-def _is_adapter(model: nn.Module, name: str) -> bool:
+def is_adapter(model: nn.Module, name: str) -> bool:
     """Whether the name passes through one of peft's adapters, such as `lora_A`."""
     parts = name.split(".")
     return any(

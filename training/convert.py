@@ -12,13 +12,8 @@ from torch import nn
 
 from mxtensor import private_api
 from mxtensor.training import layers, swap
-from mxtensor.training.choice import (
-    FilterFn,
-    checked_globs,
-    choose_layers,
-    first_match,
-    warn_about_unmatched,
-)
+from mxtensor.training.choice import FilterFn, checked_globs, choose_layers, first_match
+from mxtensor.training.coverage import warn_about_left, warn_about_unmatched
 from mxtensor.training.layers import check_model, state_of
 from mxtensor.training.parallel import fsdp_layers
 from mxtensor.training.recipes import Recipe, as_recipe
@@ -52,7 +47,8 @@ def convert_to_mx(
     Parameters, names, ties, hooks and state-dict keys stay as they are. Converting again changes
     the recipe of the layers chosen, returns those in `skip` to high precision, and leaves the
     others as they are. `fuse` and `low_memory` apply to the whole model, as the latest call gives
-    them. `explain(model)` shows what became of each layer.
+    them. `explain(model)` shows what became of each layer. There is a warning if more than a tenth
+    of the matmul weights, heads aside, stays in high precision though you did not ask for that.
 
     Args:
         model: Any module.
@@ -107,9 +103,11 @@ def convert_to_mx(
         if first_match([name], skip) is not None and not layers.is_packed(module)
     }
     _check_revertible(model, lambda module: module in skipped)
-    warn_about_unmatched(choices, [*(glob for glob in by_glob if glob != "*"), *skip])
+    warn_about_unmatched(model, [*(glob for glob in by_glob if glob != "*"), *skip])
     if not any(isinstance(choice.outcome, Recipe) for choice in choices):
         warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=2)
+    else:
+        warn_about_left(model, choices, skip, "convert_to_mx")
     for set_loss_fused in layers.LOSS_FUSERS:
         set_loss_fused(model, fuse_loss)
 

@@ -112,11 +112,11 @@ def linear_features(layer: nn.Linear) -> tuple[int, int]:
     return layer.in_features, layer.out_features
 
 
+LINEAR = LayerKind(linear_forward, linear_features, weight=lambda layer: layer.weight)
+
 # The packages above this one add their rows to these tables when `mxtensor` is imported.
 KINDS: dict[Callable[[type], bool], LayerKind] = {
-    lambda cls: cls is nn.Linear: LayerKind(
-        linear_forward, linear_features, weight=lambda layer: layer.weight
-    ),
+    lambda cls: cls is nn.Linear: LINEAR,
     lambda cls: cls is nn.MultiheadAttention: LayerKind(
         multihead.forward,
         lambda layer: (layer.embed_dim, layer.kdim, layer.vdim),

@@ -6,6 +6,7 @@ It includes any embedding that is tied to one of them.
 
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -20,11 +21,11 @@ from mxtensor.training.choice import (
     checked_globs,
     choose_layers,
     first_match,
-    warn_about_unmatched,
 )
 from mxtensor.training.convert import (
     LEFT_BECAUSE,
 )
+from mxtensor.training.coverage import warn_about_left, warn_about_unmatched
 from mxtensor.training.layers import check_model
 from mxtensor.training.recipes import Recipe, as_cast
 from mxtensor.training.scale_sharing import batches_of
@@ -43,7 +44,7 @@ def choose_batches(
     casts = {glob: as_cast("format", packing.format) for glob, packing in packings.items()}
     recipes = {glob: Recipe(input=cast, weight=cast, grad=cast) for glob, cast in casts.items()}
     choices = list(choose_layers(model, recipes, filter_fn, globs, packs=True))
-    warn_about_unmatched(choices, [*globs, *(glob for glob in packings if glob != "*")])
+    warn_about_unmatched(model, [*globs, *(glob for glob in packings if glob != "*")])
     reasons = _reasons_to_leave(model, choices)
     for module, reason in reasons.items():
         if reason:
@@ -71,6 +72,9 @@ def choose_batches(
             by_weight[id(module.weight)].modules.append(module)
     if not batches:
         warnings.warn("quantize_weights packed no layer; explain(model) says why", stacklevel=3)
+    else:
+        final = [replace(c, outcome=reasons[c.module] or c.outcome) for c in choices]
+        warn_about_left(model, final, globs, "quantize_weights", stacklevel=4)
     return batches
 
 

@@ -16,8 +16,8 @@ from mxtensor.serving.state import PackedState
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.tools import speed
 from mxtensor.training import layers
-from mxtensor.training.choice import ROUTER, is_router
 from mxtensor.training.convert import ASKED_TO_FUSE, IN_NO_BLOCK, LEFT_BECAUSE, fusion_obstacles
+from mxtensor.training.coverage import why_not_a_layer
 from mxtensor.training.layers import check_model, state_of
 from mxtensor.training.linear import dtensor
 from mxtensor.training.linear.state import TrainingState
@@ -189,7 +189,7 @@ def _left_because(model: nn.Module, name: str, module: nn.Module) -> str | None:
         weight.ndim > 1 for weight in weights
     ):
         return None
-    return ROUTER if is_router(model, name) else f"{type(module).__name__} is not a linear layer"
+    return why_not_a_layer(model, name, module)
 
 
 def _converted(
