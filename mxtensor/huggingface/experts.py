@@ -35,6 +35,14 @@ def features(module: Any) -> tuple[int, ...]:
     return tuple(module.down_proj.shape[1:])
 
 
+def check_not_sharded(weight: Tensor) -> None:
+    if isinstance(weight, DTensor):
+        raise TypeError(
+            "converted experts need their own weights as plain tensors, not DTensors; leave them "
+            "out with convert_to_mx(skip=...), or use mx.grouped_mm and mx.distributed.all_to_all"
+        )
+
+
 def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
     """The experts' MLPs, as two grouped GEMMs. Returns `[tokens, hidden size]`.
 
@@ -43,11 +51,7 @@ def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights
         top_k_index: `[tokens, k]`, the experts that each token goes to.
         top_k_weights: `[tokens, k]`, the weight of each one's output.
     """
-    if isinstance(self.down_proj, DTensor):
-        raise TypeError(
-            "converted experts need their own weights as plain tensors, not DTensors; leave them "
-            "out with convert_to_mx(skip=...), or use mx.grouped_mm and mx.distributed.all_to_all"
-        )
+    check_not_sharded(self.down_proj)
     routing = Routing(top_k_index, self.down_proj.shape[0], top_k_weights)
     groups = groups_of(routing.offsets, top_k_index.numel())
     up, down = weight_names(self)

@@ -3,7 +3,28 @@
 Importing this adds them to the tables in `training.layers` and `serving.libraries`.
 """
 
-from mxtensor.huggingface import conv1d, experts, fused_head, lora, loss, pretrained, trainer
+from mxtensor.huggingface import (
+    conv1d,
+    experts,
+    falcon,
+    family_experts,
+    fused_head,
+    lora,
+    loss,
+    pretrained,
+    trainer,
+)
 from mxtensor.huggingface.blocks import fusion
 
-__all__ = ["conv1d", "experts", "fused_head", "fusion", "lora", "loss", "pretrained", "trainer"]
+__all__ = [
+    "conv1d",
+    "experts",
+    "falcon",
+    "family_experts",
+    "fused_head",
+    "fusion",
+    "lora",
+    "loss",
+    "pretrained",
+    "trainer",
+]
