@@ -46,7 +46,7 @@ def register(name: str, refusal: Refusal, run: Run) -> None:
     """Add a matmul backend, which is asked before all those that already exist.
 
     It is offered each matmul that has a quantized operand with blocks along K, one pair of matrices
-    at a time. It is not offered grouped matmuls.
+    at a time. It is not offered grouped matmuls, nor NVFP4 with a tensor scale for each row.
 
     Args:
         name: What `use_backend`, `trace` and `explain` call it.
@@ -85,6 +85,8 @@ def register(name: str, refusal: Refusal, run: Run) -> None:
     ) -> str | None:
         if not (a.blocks_along_k and b.blocks_along_k):
             return f"{name} needs blocks that lie along the contracted axis"
+        if a.has_row_tensor_scales or b.has_row_tensor_scales:
+            return f"{name} is not offered an operand with a tensor scale for each row"
         reason = refusal(facts, _public(a), _public(b), dtype)
         if reason is not None and not (reason and isinstance(reason, str)):
             raise RuntimeError(

@@ -50,7 +50,14 @@ def _run(*args: Any) -> Tensor:
     like: Tensor = args[0]  # The left operand's values or codes.
     rows = rows_for_each(len(like), gemm.groups.number)
     a, b = (
-        OperandSpec.of(getattr(matrix, "scheme", None), grouped=True, rows=rows)
+        OperandSpec.of(None, grouped=True, rows=rows)
+        if isinstance(matrix, Tensor)
+        else OperandSpec.of(
+            matrix.scheme,
+            grouped=True,
+            rows=rows,
+            has_row_tensor_scales=matrix.has_row_tensor_scales,
+        )
         for matrix in (gemm.a, gemm.b)
     )
     backend, reason = selection.choose(

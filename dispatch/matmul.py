@@ -24,8 +24,8 @@ OPERAND_SCHEMA = (
 )
 _FIELDS_PER_OPERAND = 6
 
-# An `OperandSpec`'s scheme, `blocks_along_k` and `rows`, as a tuple that is cheap to hash.
-_OperandKey = tuple[Scheme | None, bool, int]
+# An `OperandSpec`'s scheme, `blocks_along_k`, `rows` and `has_row_tensor_scales`, cheap to hash.
+_OperandKey = tuple[Scheme | None, bool, int, bool]
 
 
 def matmul(
@@ -99,8 +99,8 @@ def _key(operand: Operand, batch: int) -> _OperandKey:
     matrix, transposed = operand
     if isinstance(matrix, Packed):
         along_k = not transposed or (matrix.transposable and batch == 1)
-        return matrix.scheme, along_k, 1
-    return None, True, rows_for_each(operand.shape(batch)[0])
+        return matrix.scheme, along_k, 1, matrix.has_row_tensor_scales
+    return None, True, rows_for_each(operand.shape(batch)[0]), False
 
 
 @functools.cache
@@ -108,7 +108,8 @@ def _choose(
     facts: DeviceFacts, a: _OperandKey, b: _OperandKey, dtype: torch.dtype, requested: str
 ) -> tuple[selection.Backend, str]:
     a_spec, b_spec = (
-        OperandSpec.of(scheme, along_k=along_k, rows=rows) for scheme, along_k, rows in (a, b)
+        OperandSpec.of(scheme, along_k=along_k, rows=rows, has_row_tensor_scales=by_row)
+        for scheme, along_k, rows, by_row in (a, b)
     )
     return selection.choose(facts, a_spec, b_spec, dtype, requested)
 

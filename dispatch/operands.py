@@ -35,6 +35,7 @@ class OperandSpec:
         blocks_along_k: Whether the blocks lie along the contracted axis, as tensor cores need.
         grouped: Whether it belongs to a grouped GEMM.
         rows: How many rows of a plain left operand each weight multiplies, by `rows_for_each`.
+        has_row_tensor_scales: Whether it has more than one NVFP4 tensor scale.
     """
 
     format: Format | None
@@ -42,6 +43,7 @@ class OperandSpec:
     blocks_along_k: bool = True
     grouped: bool = False
     rows: int = 1
+    has_row_tensor_scales: bool = False
 
     @staticmethod
     @functools.cache
@@ -51,11 +53,17 @@ class OperandSpec:
         along_k: bool = True,
         grouped: bool = False,
         rows: int = 1,
+        has_row_tensor_scales: bool = False,
     ) -> "OperandSpec":
         """The spec of an operand quantized under `scheme`, or of a plain one for None."""
         format, block = (None, None) if scheme is None else (scheme.format, scheme.block)
         return OperandSpec(
-            format=format, block=block, blocks_along_k=along_k, grouped=grouped, rows=rows
+            format=format,
+            block=block,
+            blocks_along_k=along_k,
+            grouped=grouped,
+            rows=rows,
+            has_row_tensor_scales=has_row_tensor_scales,
         )
 
 

@@ -15,7 +15,7 @@ import torch
 
 from mxtensor.quant_kernels.cast.frozen_inputs import INPUT_FORMATS
 from mxtensor.quant_kernels.cast.frozen_weight import SEARCH
-from mxtensor.quant_kernels.formats.scheme import Scheme, checked_scheme
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme, checked_scheme
 from mxtensor.quant_kernels.formats.table import (
     FOUR_OR_SIX,
     MX_FORMATS,
@@ -29,6 +29,10 @@ from mxtensor.quant_kernels.formats.table import (
 OPERANDS = ("input", "weight", "grad")
 # A layer's GEMMs, each with its two operands. dgrad gives the input's gradient, wgrad the weight's.
 GEMMS = {"forward": ("input", "weight"), "dgrad": ("grad", "weight"), "wgrad": ("grad", "input")}
+
+FLOAT8_INPUTS = "float8"
+"""The activations of Float8 weights: E4M3, scaled per token, or per 1x128 beside square blocks."""
+ACTIVATIONS = (*INPUT_FORMATS, FLOAT8_INPUTS)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,13 +93,25 @@ class PackingTarget:
     activations: str | None = None
 
     def __post_init__(self) -> None:
-        format = find_format(self.format, MX_FORMATS)
+        given: object = self.format
+        name = (
+            find_format(given, MX_FORMATS).name if isinstance(given, torch.dtype) else self.format
+        )
+        check_choice("format", name, PACKED_FORMATS)
+        format = PACKED_FORMATS[name].format
         # Only in four bits does the search lower a pretrained model's perplexity.
         default = SEARCH if format.element.bits == 4 else format.scale_modes[0]
         mode = default if self.scale_mode is None else self.scale_mode
-        check_choice(f"{format.name} scale mode", mode, (SEARCH, *format.scale_modes))
-        check_choice("activations", self.activations, (None, *INPUT_FORMATS))
-        vars(self).update(format=format.name, scale_mode=mode)
+        modes = format.scale_modes if format.is_float8 else (SEARCH, *format.scale_modes)
+        check_choice(f"{name} scale mode", mode, modes)
+        check_choice("activations", self.activations, (None, *ACTIVATIONS))
+        suitable = (None, FLOAT8_INPUTS) if format.is_float8 else (None, *INPUT_FORMATS)
+        if self.activations not in suitable:
+            raise ValueError(
+                f"{name} weights can't go with activations={self.activations!r}; "
+                f"choose from {', '.join(map(repr, suitable))}"
+            )
+        vars(self).update(format=name, scale_mode=mode)
 
     @property
     def formats(self) -> str:
@@ -104,7 +120,7 @@ class PackingTarget:
 
     @property
     def scheme(self) -> Scheme:
-        return checked_scheme(MX_FORMATS[self.format], None, None, "nearest")
+        return PACKED_FORMATS[self.format]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -176,6 +192,8 @@ class Recipe:
             raise ValueError("amax_history needs Float8 casts with block='tensor'")
         if self.amax_history and self.hadamard:
             raise ValueError("amax_history can't go with hadamard, which changes each maximum")
+        if self.packing:
+            check_choice("format", self.packing.format, MX_FORMATS)
         if self.packing and (schemes or self.amax_history):
             raise ValueError(
                 "a recipe with packing multiplies rounded values in high precision, so it needs "

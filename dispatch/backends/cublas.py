@@ -50,6 +50,8 @@ def refusal(
         return f"cuBLAS has block scales only on Blackwell, not {facts}"
     if (a.format.name, b.format.name) not in _BLOCK_SCALED_CALLS:
         return f"cuBLAS can't multiply {a.format.name} by {b.format.name}"
+    if a.has_row_tensor_scales or b.has_row_tensor_scales:
+        return "cuBLAS takes one NVFP4 tensor scale for each operand, not one for each row"
     if a.format.name == "mxfp4" and facts.capability not in _MXFP4_CAPABILITIES:
         return f"PyTorch has an MXFP4 matmul only for sm_100 and sm_103, not {facts}"
     return None

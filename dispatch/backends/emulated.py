@@ -24,6 +24,9 @@ def run(gemm: Gemm) -> Tensor:
     # For a result wider than bf16, the tensor scales multiply the fp32 product instead of the
     # operands, which then stay exact in bf16.
     widens = dtype == torch.bfloat16 and gemm.out_dtype != dtype and len(packed) == 2
+    if widens and any(matrix.has_row_tensor_scales for matrix in packed):
+        # Such scales may lie along K, so they go into the operands, which bf16 would round.
+        dtype, widens = torch.float32, False
     a, b = (
         _dequantized(operand, dtype, gemm.batch, padded_k, unscaled=widens)
         for operand in (gemm.a, gemm.b)
@@ -76,7 +79,7 @@ def _dequantized_rows(matrix: Matrix, groups: Groups | None, dtype: torch.dtype)
     if isinstance(matrix, Tensor):
         return matrix
     scales = matrix.tensor_scale
-    if scales is None or len(scales) == 1:
+    if scales is None or len(scales) == 1 or (groups is None and len(scales) == matrix.rows):
         return operators.dequantize(matrix, dtype)
     values = operators.dequantize(matrix._replace(tensor_scale=None), dtype)
     if groups is None:

@@ -26,6 +26,8 @@ def refusal(
         return f"the weight-only GEMM needs Triton and an NVIDIA GPU of sm_80 or later, not {facts}"
     if a.format is not None or b.format is None or b.format.is_float8:
         return "the weight-only GEMM needs a plain left operand and an MX right one"
+    if b.has_row_tensor_scales:
+        return "the weight-only GEMM takes one NVFP4 tensor scale, not one for each row"
     if not b.blocks_along_k:
         return "the weight-only GEMM needs blocks that lie along the contracted axis"
     if out_dtype not in (torch.bfloat16, torch.float16):

@@ -10,10 +10,10 @@ from torch import Tensor
 from mxtensor import private_api
 from mxtensor.dispatch.tensor_ops.views import Op, stored_as
 from mxtensor.quant_kernels.cast import operators
-from mxtensor.quant_kernels.cast.frozen_weight import cast_weight
+from mxtensor.quant_kernels.cast.frozen_weight import cast_weight, storable
 from mxtensor.quant_kernels.formats.layouts import as_matrix
 from mxtensor.quant_kernels.formats.packed import Packed
-from mxtensor.quant_kernels.formats.table import E2M1, E4M3, FLOAT_DTYPES
+from mxtensor.quant_kernels.formats.table import E2M1, E4M3, FLOAT_DTYPES, PER_TENSOR
 from mxtensor.tensor.classes import wrap
 from mxtensor.tensor.dequantized_view import DequantizedView
 from mxtensor.tensor.lost_updates import warn_if_rounded_away
@@ -146,6 +146,7 @@ def _taken_again(view: WrapperTensor, whole: QuantizedTensor) -> Tensor:
     if isinstance(view, QuantizedTensor):
         fresh = typing.cast(QuantizedTensor, whole.view(view.shape))
         view._codes, view._scales = fresh._codes, fresh._scales
+        view._tensor_scale = fresh._tensor_scale
     elif isinstance(view, DequantizedView):
         view._held = whole._dequantize(view.dtype).view(view.shape)
     view._copied_at = whole._writes.value
@@ -179,14 +180,28 @@ def _update(func: Op, target: Tensor, *args: Any, **kwargs: Any) -> Tensor | Not
         # It doesn't promote its operands.
         args = private_api.tree_map_only(Tensor, Tensor.float, args)
     matrix = as_matrix(func(values, *args, **kwargs), target._order)
-    amax = None
-    if old.tensor_scale is not None and func.overloadpacket not in _RESCALING:
-        # The amax that gives the old tensor scale again, so that unchanged blocks keep their bytes.
-        amax = old.tensor_scale[0, 0] * (E2M1.max * E4M3.max)
-    new = cast_weight(matrix, old.scheme, mode, amax)
+    if func.overloadpacket in _RESCALING:
+        new = cast_weight(matrix, old.scheme, mode)
+    else:
+        new = _cast_under_old_scale(matrix, old, mode)
     before, after = (operators.dequantize(packed, torch.float32) for packed in (old, new))
     warn_if_rounded_away(before, matrix, after, target.format)
     return _overwrite(target, new, non_blocking=False)
+
+
+def _cast_under_old_scale(matrix: Tensor, old: Packed, mode: str) -> Packed:
+    """Cast under the old tensor scale, or a larger one, so unchanged values keep their bytes."""
+    if old.tensor_scale is None:
+        is_per_tensor = old.scheme.block == PER_TENSOR
+        amax = old.scales[0, 0] * old.scheme.format.element.max if is_per_tensor else None
+        return cast_weight(matrix, old.scheme, mode, amax)
+    largest = E2M1.max * E4M3.max
+    if not old.has_row_tensor_scales:
+        return cast_weight(matrix, old.scheme, mode, old.tensor_scale[0, 0] * largest)
+    # In units of each row's tensor scale, one cast serves all rows.
+    relative = matrix / old.tensor_scale
+    new = cast_weight(relative, old.scheme, mode, matrix.new_full((), largest))
+    return storable(new._replace(tensor_scale=old.tensor_scale * new.tensors()[2]))
 
 
 def _overwrite(target: QuantizedTensor, new: Packed, *, non_blocking: bool) -> Tensor:
@@ -200,6 +215,8 @@ def _overwrite(target: QuantizedTensor, new: Packed, *, non_blocking: bool) -> T
 def _same_blocks(source: QuantizedTensor, target: QuantizedTensor) -> bool:
     """Whether the source's codes and scales are valid for the target as they are."""
     if (source.shape, source.axis, source.format) != (target.shape, target.axis, target.format):
+        return False
+    if source._packed.has_row_tensor_scales and not target._packed.has_row_tensor_scales:
         return False
     have, need = source._packed.scheme.block, target._packed.scheme.block
     if need[0] > 1:

@@ -19,15 +19,14 @@ aten = torch.ops.aten
 def _cat(func: Op, tensors: Sequence[Tensor], dim: int = 0) -> Tensor | NotImplementedType:
     """`cat`: off the blocked axis it joins rows, and along it whole blocks."""
     parts = [tensor for tensor in tensors if isinstance(tensor, QuantizedTensor)]
-    if (
-        len(parts) < len(tensors)
-        or len(set(map(_kind, parts))) > 1
-        or not _share_outer_scale(parts)
-    ):
+    if len(parts) < len(tensors) or len(set(map(_kind, parts))) > 1:
         return NotImplemented
     first = parts[0]
     shape = func([torch.empty(part.shape, device="meta") for part in parts], dim).shape
     dim %= first.ndim
+    rows_keep_scales = dim != first.axis and any(p._packed.has_row_tensor_scales for p in parts)
+    if not (rows_keep_scales or _share_outer_scale(parts)):
+        return NotImplemented
     if dim != first.axis:
         # With `dim` stored outermost, each part's rows follow those of the part before.
         order = (dim, *(other for other in first._order if other != dim))
@@ -60,4 +59,5 @@ def _share_outer_scale(parts: Sequence[QuantizedTensor]) -> bool:
     """
     if parts[0]._packed.scheme.outer_block != PER_TENSOR:
         return True
-    return all(part._writes is parts[0]._writes for part in parts)
+    source = parts[0]._writes
+    return not source.has_row_tensor_scales and all(part._writes is source for part in parts)

@@ -94,17 +94,19 @@ def _grouped_mm(
             f"got {tuple(a.shape)}, {tuple(b.shape)} and {offs.device}"
         )
     _check_device_and_dtype("grouped_mm", a, b)
-    left = _grouped_operand(a, blocks_along_k=a_along_k)
-    right = _grouped_operand(b.mT, blocks_along_k=b_along_k)
+    # A grouped GEMM would read the left operand's tensor scales as one for each group.
+    has_row_scales = isinstance(a, QuantizedTensor) and a._packed.has_row_tensor_scales
+    left = _grouped_operand(a, stays_packed=a_along_k and not has_row_scales)
+    right = _grouped_operand(b.mT, stays_packed=b_along_k)
     backend = "emulated" if in_backward else None
     return grouped_matmul(left, right, groups_of(offs, len(a)), a.dtype, backend=backend)
 
 
-def _grouped_operand(tensor: Tensor, *, blocks_along_k: bool) -> Matrix:
-    """The tensor's packed data if its blocks lie along K, and otherwise its values."""
+def _grouped_operand(tensor: Tensor, *, stays_packed: bool) -> Matrix:
+    """The tensor's packed data, whose blocks must then lie along K, or else its values."""
     if not isinstance(tensor, QuantizedTensor):
         return tensor
-    if blocks_along_k:
+    if stays_packed:
         return stored_as(tensor, range(tensor.ndim))
     return tensor._dequantize(tensor.dtype)
 

@@ -127,6 +127,7 @@ def _axis_after_reshape(tensor: QuantizedTensor, shape: Sequence[int]) -> int | 
     stride = math.prod(tensor.shape[tensor.axis + 1 :])
     block = tensor._packed.scheme.block
     block_size = 1 if block == PER_TENSOR else block[1]
+    has_row_scales = block_size == WHOLE or tensor._packed.has_row_tensor_scales
     for axis in reversed(range(len(shape))):
         # The new axis must step through the elements as the old one did.
         if math.prod(shape[axis + 1 :]) != stride or (shape[axis] == 1 and length != 1):
@@ -134,7 +135,7 @@ def _axis_after_reshape(tensor: QuantizedTensor, shape: Sequence[int]) -> int | 
         if shape[axis] == length and (tensor.numel() or (axis == 0 and tensor.axis == 0)):
             return axis
         # The innermost dimension may also change its length, from whole blocks to whole blocks.
-        can_rewrap = stride == 1 and block_size != WHOLE and tensor.numel() > 0
+        can_rewrap = stride == 1 and not has_row_scales and tensor.numel() > 0
         if can_rewrap and length % block_size == 0 and shape[axis] % block_size == 0:
             return axis
     return None

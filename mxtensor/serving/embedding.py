@@ -18,7 +18,6 @@ from mxtensor.quant_kernels.cast import operators
 from mxtensor.quant_kernels.formats.packed import Packed
 from mxtensor.quant_kernels.formats.scheme import Scheme
 from mxtensor.quant_kernels.runtime.plans.cache import planned
-from mxtensor.tensor.classes import MXTensor
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 
@@ -48,7 +47,7 @@ def unpack_untied(model: nn.Module) -> None:
     for module in filter(takes_packed_table, model.modules()):
         table = module.weight
         # An offloaded table's bytes lie elsewhere, and only its packed placeholder can read them.
-        if isinstance(table, MXTensor) and id(table) not in tied and not table.is_meta:
+        if isinstance(table, QuantizedTensor) and id(table) not in tied and not table.is_meta:
             torch.utils.swap_tensors(table, nn.Parameter(table.detach().dequantize()))
 
 
@@ -58,7 +57,7 @@ def _embedding(
     """`F.embedding`, which gives plain rows if the table is a frozen, packed parameter."""
     max_norm = args[1] if len(args) > 1 else kwargs.get("max_norm")
     if (
-        isinstance(weight, MXTensor)
+        isinstance(weight, QuantizedTensor)
         and isinstance(weight, nn.Parameter)
         and (weight.ndim, weight.axis) == (2, AXIS)
         and not weight.requires_grad
@@ -72,7 +71,7 @@ QuantizedTensor._functions[F.embedding] = _embedding
 
 
 @torch.compiler.allow_in_graph
-def _look_up(ids: Tensor, table: MXTensor) -> Tensor:
+def _look_up(ids: Tensor, table: QuantizedTensor) -> Tensor:
     with private_api.disable_subclass_torch_function():
         codes, scales, tensor_scale, scheme, length = stored_as(table, range(2))
         form = scheme, length, table.dtype
@@ -82,11 +81,7 @@ def _look_up(ids: Tensor, table: MXTensor) -> Tensor:
 def _dequantize_rows(form: tuple[Scheme, int, torch.dtype], tensors: list[Any]) -> Tensor:
     scheme, length, dtype = form
     ids, codes, scales, tensor_scale = tensors
-    scales = Packed(codes, scales, tensor_scale, scheme, length).scale_matrix()
+    table = Packed(codes, scales, tensor_scale, scheme, length).with_layout(scheme.unswizzled)
     # PyTorch's own lookup, so that a bad id fails as it does in any embedding.
-    codes, scales = (
-        F.embedding(ids.flatten(), part.view(torch.uint8)).view(part.dtype)
-        for part in (codes, scales)
-    )
-    rows = Packed(codes, scales, tensor_scale, scheme.unswizzled, length)
+    rows = table.map_rows(lambda part: F.embedding(ids.flatten(), part))
     return operators.dequantize(rows, dtype).view(*ids.shape, length)

@@ -28,6 +28,10 @@ from mxtensor.training.linear.gemms import Gemms
 from mxtensor.training.linear.node import Forward, gradient_needs, run_node
 from mxtensor.training.linear.rows import detached_matrix, with_rows_of
 from mxtensor.training.linear.state import UNQUANTIZED
+from mxtensor.training.recipes import FLOAT8_INPUTS
+
+EIGHT_BIT_INPUTS = ("mxfp8", FLOAT8_INPUTS)
+"""The activations that the product casts to itself, since FP8 tensor cores may multiply them."""
 
 
 class FrozenWeight(NamedTuple):
@@ -81,7 +85,7 @@ class FrozenForm(NamedTuple):
         scheme: The key of its scheme.
         shape: `[N, K]`, or `[groups, N, K]`.
         dtype: The dtype that it stands for.
-        casts_input: Whether the layer rounds its input to MXFP8, which the product does.
+        casts_input: Whether the layer rounds its input to 8 bits, which the product does.
         input_rounding: How it rounds a 4-bit input, which the product takes as plain values.
     """
 
@@ -116,7 +120,7 @@ def form_and_parts(
     weight: QuantizedTensor, activations: str | None, input_scale: float | None
 ) -> tuple[FrozenForm, list[Tensor]]:
     """A weight whose blocks lie along its last dimension, as its form and its plain tensors."""
-    casts_input = activations == "mxfp8"
+    casts_input = activations in EIGHT_BIT_INPUTS
     rounding = InputRounding(activations, input_scale) if activations and not casts_input else None
     # Otherwise each read of an attribute would be a call of Python code.
     with private_api.disable_subclass_torch_function():

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor.quant_kernels.cast.frozen_weight import largest_magnitude
+from mxtensor.quant_kernels.formats.table import PER_TENSOR
 from mxtensor.serving import embedding, state_dicts, trained
 from mxtensor.serving.calibration.run import calibrate
 from mxtensor.serving.calibration.samples import Calibration
@@ -38,25 +39,30 @@ def quantize_weights(
     bits: float | None = None,
     device: torch.device | str | None = None,
 ) -> Model:
-    """Replace a model's weights by frozen, packed `MXTensor`s, in place.
+    """Replace a model's weights by frozen, packed `MXTensor`s or `Float8Tensor`s, in place.
 
     Layers are chosen as by `convert_to_mx`. A weight that is already packed in `format` is kept.
     Gradients still pass through a packed layer to its input, so adapters can train on top of it.
 
     Args:
         model: Any module. It may be converted for training, or packed already.
-        format: The weights' MX format, such as "mxfp8", "mxfp4" or "nvfp4". Or a dict of formats
-            by glob, where the first match wins and a layer without one is left as it is.
-        activations: "mxfp8", "mxfp4" or "nvfp4" to quantize the layers' inputs too.
+        format: An MX format, such as "mxfp8", "mxfp4" or "nvfp4"; or "float8_tensorwise",
+            "float8_rowwise" or "float8_blockwise", for E4M3 with a scale per tensor, row or 128x128
+            block. Or a dict of formats by glob, where the first match wins and a layer without one
+            is left as it is.
+        activations: "mxfp8", "mxfp4" or "nvfp4" to quantize the layers' inputs too. With Float8
+            weights it is "float8", which scales each token, or each 1x128 beside 128x128 blocks.
         scale_mode: One of the format's own, or "search", which gives each block the nearby scale
-            with the lowest error. By default, 4-bit formats search and the others use "rceil",
-            and a layer that was converted to train in `format` keeps the scales of its recipe.
+            with the lowest error. By default, 4-bit formats search, Float8 is "exact" and the
+            others use "rceil", and a layer that was converted to train in `format` keeps the scales
+            of its recipe. Float8 has no search.
         filter_fn: Called with a layer and its name; says whether to pack it. If it takes a head
             that is tied to an embedding, both hold the one packed weight.
         skip: Globs for the names of layers to leave as they are.
         calibration: Batches of the model's inputs, each a tensor or a dict of keyword arguments; or
             "generated", for a causal language model to sample its own. The weights are then rounded
             so as to change the outputs on these least. Nothing but the packed weights changes.
+            It takes only MX formats.
         bits: With `calibration`, the most that the packed weights may take on average, scales
             included. The layers that `format` damages most get MXFP8, as far as that allows.
         device: With `calibration`, where to run one block at a time. By default, where it is.
@@ -118,6 +124,12 @@ def pack_calibrated(
     device: torch.device | None,
 ) -> None:
     """Calibrate all the batches' weights on the side, and only then give them to the model."""
+    for _, packing in batches:
+        if packing.scheme.format.is_float8:
+            raise ValueError(
+                f"calibration takes only MX formats, not {packing.format}; pack the Float8 layers "
+                "in a call of their own, without calibration="
+            )
     batches, ready = calibrate(model, batches, calibration, bits, device)
     try:
         pack_layers(model, batches, ready)
@@ -152,7 +164,7 @@ def pack_batch(
     With `as_trained`, a layer whose recipe has the packing's format is rounded as by that recipe.
     """
     amax = None
-    if ready is None and len(batch) > 1 and packing.scheme.outer_block is not None:
+    if ready is None and len(batch) > 1 and packing.scheme.outer_block == PER_TENSOR:
         weights = (weight for module in batch for weight in layers.weights_of(module).values())
         maxima = [largest_magnitude(weight).cpu() for weight in weights if not weight.is_meta]
         amax = torch.stack(maxima).max() if maxima else None

@@ -18,11 +18,7 @@ from mxtensor.quant_kernels.runtime.operators import define_operator, runs_direc
 from mxtensor.quant_kernels.runtime.trace import Event, record
 from mxtensor.quant_kernels.weight_only import operators as weight_only
 from mxtensor.quant_kernels.weight_only.cuda.product import MOST_WEIGHTS
-from mxtensor.serving.routes import Route, route_for
-from mxtensor.training.linear.schemes import schemes_of
-from mxtensor.training.recipes import RECIPES
-
-_MXFP8 = schemes_of(RECIPES["mxfp8"], prefer_folding=False).input.unswizzled
+from mxtensor.serving.routes import Route, input_scheme, route_for
 
 
 def packed_product(
@@ -41,7 +37,7 @@ def packed_product(
         weight: `[N, K]`, or `[groups * N, K]`, with its blocks along K.
         bias: `[N]`, or None, which it must be with groups.
         groups: Which rows go with which of the weight's matrices.
-        casts_input: Whether to round `x` to MXFP8 first.
+        casts_input: Whether to round `x` to 8 bits first, as `input_scheme` says.
         backend: The backend that `use_backend` asks for.
     """
     group_fields = groups or (None, None, None)
@@ -66,14 +62,14 @@ def joined_product(
         weights: Each is `[N, K]`, with its blocks along K.
         biases: For each weight, `[N]` or None.
         residual: `[M, sum of N]`, in the dtype of `x`, to add to the rounded products, or None.
-        casts_input: Whether to round `x` to MXFP8 first.
+        casts_input: Whether to round `x` to 8 bits first, as `input_scheme` says.
         backend: The backend that `use_backend` asks for.
     """
-    schemes = {weight.scheme for weight in weights}
-    is_one_launch = len(weights) <= MOST_WEIGHTS and len(schemes) == 1 and runs_directly(x)
+    layouts = {(weight.scheme, weight.has_row_tensor_scales) for weight in weights}
+    is_one_launch = len(weights) <= MOST_WEIGHTS and len(layouts) == 1 and runs_directly(x)
     if is_one_launch and len(x) and all(weight.codes.numel() for weight in weights):
         route = route_for(
-            weights[0].scheme, len(x), x.device, x.dtype, casts_input=casts_input, requested=backend
+            weights[0], len(x), x.device, x.dtype, casts_input=casts_input, requested=backend
         )
         if route.backend == "nvrtc":
             return _on_cuda_kernels(x, weights, biases, residual, route, casts_input=casts_input)
@@ -97,7 +93,7 @@ def _run(*args: Any) -> Tensor:
     operands: tuple[Matrix, Matrix] = x, weight
     if casts_input and isinstance(weight, Packed):
         route = route_for(
-            weight.scheme,
+            weight,
             len(x),
             x.device,
             x.dtype,
@@ -106,7 +102,7 @@ def _run(*args: Any) -> Tensor:
             requested=backend,
         )
         if route.fp8_scheme is None:
-            operands = _rounded(x), weight
+            operands = _rounded(x, weight), weight
         elif route.backend == "nvrtc" and weight.codes.numel():
             return _on_cuda_kernels(x, [weight], [bias], None, route, casts_input=True)
         else:
@@ -135,7 +131,7 @@ def _on_cuda_kernels(
     if route.fp8_scheme is not None:
         rows = operators.cast_rows(x, route.fp8_scheme)
     elif casts_input:
-        rows = _rounded(x)
+        rows = _rounded(x, weights[0])
 
     def describe() -> Event:
         tokens, features = x.shape
@@ -156,9 +152,9 @@ def _on_cuda_kernels(
         )
 
 
-def _rounded(x: Tensor) -> Tensor:
-    """`x` with MXFP8's values. Without an FP8 GEMM, that is what gives the same numbers."""
-    return operators.dequantize(operators.cast_rows(x, _MXFP8), x.dtype)
+def _rounded(x: Tensor, weight: Packed) -> Tensor:
+    """`x` with its 8-bit values. Without an FP8 GEMM, that is what gives the same numbers."""
+    return operators.dequantize(operators.cast_rows(x, input_scheme(weight.scheme)), x.dtype)
 
 
 def _recast(weight: Packed, scheme: Scheme) -> Packed:

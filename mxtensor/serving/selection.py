@@ -12,6 +12,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from mxtensor import private_api
+from mxtensor.quant_kernels.formats.table import block_label
 from mxtensor.serving import embedding
 from mxtensor.serving.state import Batch, Packing
 from mxtensor.training import layers, swap
@@ -27,7 +28,7 @@ from mxtensor.training.convert import (
 )
 from mxtensor.training.coverage import warn_about_left, warn_about_unmatched
 from mxtensor.training.layers import check_model
-from mxtensor.training.recipes import Recipe, as_cast
+from mxtensor.training.recipes import Cast, Recipe
 from mxtensor.training.scale_sharing import batches_of
 
 
@@ -41,7 +42,10 @@ def choose_batches(
     check_model(model)
     globs = checked_globs(packings, filter_fn, skip)
     # `choose_layers` goes by a recipe's block sizes.
-    casts = {glob: as_cast("format", packing.format) for glob, packing in packings.items()}
+    casts = {
+        glob: Cast(format=packing.scheme.format.name, block=block_label(packing.scheme.block))
+        for glob, packing in packings.items()
+    }
     recipes = {glob: Recipe(input=cast, weight=cast, grad=cast) for glob, cast in casts.items()}
     choices = list(choose_layers(model, recipes, filter_fn, globs, packs=True))
     warn_about_unmatched(model, [*globs, *(glob for glob in packings if glob != "*")])

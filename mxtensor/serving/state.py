@@ -15,17 +15,23 @@ from mxtensor.dispatch import selection
 from mxtensor.quant_kernels.cast.frozen_inputs import check_tensor_scale
 from mxtensor.quant_kernels.cast.frozen_weight import cast_weight, storable
 from mxtensor.quant_kernels.formats.layouts import as_matrix
-from mxtensor.quant_kernels.formats.scheme import Scheme
+from mxtensor.quant_kernels.formats.packed import Packed
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme, packed_name
 from mxtensor.quant_kernels.grouped.groups import Groups
 from mxtensor.serving import libraries, state_dicts
-from mxtensor.serving.frozen import FrozenForm, form_and_parts, frozen_linear
-from mxtensor.tensor.classes import MXTensor, wrap
+from mxtensor.serving.frozen import EIGHT_BIT_INPUTS, FrozenForm, form_and_parts, frozen_linear
+from mxtensor.tensor.classes import wrap
 from mxtensor.tensor.quantized import QuantizedTensor, axis_last
 from mxtensor.training import layers
 from mxtensor.training.linear.checks import check_input
 from mxtensor.training.linear.grouped import with_bias
 from mxtensor.training.linear.state import UNQUANTIZED
-from mxtensor.training.recipes import PackingTarget
+from mxtensor.training.recipes import FLOAT8_INPUTS, PackingTarget
+
+
+def packed_format(weight: Tensor | None) -> str | None:
+    """The name by which `Packing` knows a weight's format. None if it is plain, or E5M2 Float8."""
+    return packed_name(weight._packed.scheme) if isinstance(weight, QuantizedTensor) else None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,16 +56,25 @@ class Packing(PackingTarget):
 
     @property
     def casts_input(self) -> bool:
-        """Whether inputs are MXFP8, to which the product itself casts them."""
-        return self.activations == "mxfp8"
+        """Whether inputs have 8 bits, to which the product itself casts them."""
+        return self.activations in EIGHT_BIT_INPUTS
 
     def with_format(self, format: str) -> "Packing":
-        """This packing, or if it has another format, one in `format` with the same activations."""
-        return self if format == self.format else replace(self, format=format, scale_mode=None)
+        """This packing, or if it has another format, one in `format` with the same activations.
+
+        Between MX and Float8 weights, any activations become the 8-bit ones of the new weights.
+        """
+        if format == self.format:
+            return self
+        activations, is_float8 = self.activations, PACKED_FORMATS[format].format.is_float8
+        if activations and is_float8 != self.scheme.format.is_float8:
+            return Packing(format=format, activations=FLOAT8_INPUTS if is_float8 else "mxfp8")
+        return replace(self, format=format, scale_mode=None)
 
     def holds(self, weight: Tensor, axis: int) -> bool:
         """Whether the weight is packed in this format already."""
-        return isinstance(weight, MXTensor) and (weight.format, weight.axis) == (self.format, axis)
+        is_along_axis = isinstance(weight, QuantizedTensor) and weight.axis == axis
+        return is_along_axis and packed_format(weight) == self.format
 
     def pack(
         self, weight: Tensor, axis: int, amax: Tensor | None = None, scheme: Scheme | None = None
@@ -67,9 +82,9 @@ class Packing(PackingTarget):
         """The weight as a frozen, packed parameter.
 
         Args:
-            weight: A plain tensor, or an `MXTensor` to quantize again.
+            weight: A plain tensor, or a quantized one to quantize again.
             axis: The dimension along which the blocks lie: the one that the forward contracts.
-            amax: The amax that sets NVFP4's tensor scale. By default, the weight's own.
+            amax: The amax that sets a scale over the whole tensor. By default, the weight's own.
             scheme: The scheme to round by, if its blocks are to be square. Each row then stores
                 its square's scale.
         """
@@ -77,12 +92,22 @@ class Packing(PackingTarget):
         with torch.inference_mode(False), torch.no_grad():
             values = weight.dequantize() if isinstance(weight, QuantizedTensor) else weight
             matrix = as_matrix(values, order)
-            packed = cast_weight(matrix, scheme or self.scheme, str(self.scale_mode), amax)
-            if packed.scheme is not self.scheme:
-                packed = storable(packed._replace(scheme=self.scheme))
+            height = weight.shape[order[-2]]
+            if self.scheme.block[0] > 1 and height % self.scheme.block[0] and len(matrix) > height:
+                # Each expert of a stack starts its own squares, as in a checkpoint.
+                experts = [self._cast(expert, amax, scheme) for expert in matrix.split(height)]
+                packed = Packed.joined(experts, 0)
+            else:
+                packed = self._cast(matrix, amax, scheme)
             return nn.Parameter(
                 wrap(packed, weight.shape, order, weight.dtype), requires_grad=False
             )
+
+    def _cast(self, matrix: Tensor, amax: Tensor | None, scheme: Scheme | None) -> Packed:
+        packed = cast_weight(matrix, scheme or self.scheme, str(self.scale_mode), amax)
+        if packed.scheme is self.scheme:
+            return packed
+        return storable(packed._replace(scheme=self.scheme))
 
 
 class Batch(NamedTuple):
@@ -125,18 +150,21 @@ class PackedState:
     def follow_parameters(self, module: nn.Module) -> None:
         """Tell the weights how to be quantized again after a write, and whom to tell if frozen."""
         for name, weight in private_api.own_parameters(module).items():
-            if isinstance(weight, MXTensor):
-                weight._writes.scale_mode = self.packing.with_format(weight.format).scale_mode
+            if isinstance(weight, QuantizedTensor) and (format := packed_format(weight)):
+                weight._writes.scale_mode = self.packing.with_format(format).scale_mode
                 weight._writes.on_freeze = functools.partial(self.stay_frozen.add, name)
 
     def before_load(self, module: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:
         state_dicts.join_parts(module, state_dict, prefix)
+        for name, weight in layers.weights_of(module).items():
+            _make_room_for_scales(weight, state_dict.get(prefix + name))
 
     def pack_new_weights(self, module: nn.Module) -> None:
         for name, axis in layers.axes_of(module).items():
             weight = private_api.own_parameters(module).get(name)
-            if isinstance(weight, MXTensor) and weight.axis == axis:
-                self.packing = self.packing.with_format(weight.format)
+            format = packed_format(weight)
+            if format and isinstance(weight, QuantizedTensor) and weight.axis == axis:
+                self.packing = self.packing.with_format(format)
             elif type(weight) is nn.Parameter or isinstance(weight, QuantizedTensor):
                 setattr(module, name, self.packing.pack(weight, axis))
         self.follow_parameters(module)
@@ -150,16 +178,16 @@ class PackedState:
     def linear(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, module: nn.Module, projection: int = 0
     ) -> Tensor:
-        if not isinstance(weight, MXTensor) or weight.axis != 1:
+        if not isinstance(weight, QuantizedTensor) or weight.axis != 1:
             self._warn_about_plain_weight()
             return UNQUANTIZED.linear(x, weight, bias, module, projection)
         return self._multiply(x, weight, bias, ())
 
     def is_frozen(self, weight: Tensor) -> bool:
         """Whether a layer's `[N, K]` weight is still packed, so that `frozen` can take it."""
-        return isinstance(weight, MXTensor) and weight.axis == 1
+        return isinstance(weight, QuantizedTensor) and weight.axis == 1
 
-    def frozen(self, weight: MXTensor) -> tuple[FrozenForm, list[Tensor]]:
+    def frozen(self, weight: QuantizedTensor) -> tuple[FrozenForm, list[Tensor]]:
         """The weight as a fused block takes it, which then runs the layer's GEMMs itself."""
         self.has_run = True
         packing = self.packing
@@ -168,20 +196,24 @@ class PackedState:
     def grouped(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, groups: Groups, module: nn.Module
     ) -> Tensor:
-        if not isinstance(weight, MXTensor) or weight.axis != 2:
+        if not isinstance(weight, QuantizedTensor) or weight.axis != 2:
             self._warn_about_plain_weight()
             return UNQUANTIZED.grouped(x, weight, bias, groups, module)
         y = self._multiply(x, weight, None, groups)
         return y if bias is None else with_bias(y, bias, groups)
 
     def _multiply(
-        self, x: Tensor, weight: MXTensor, bias: Tensor | None, group_fields: Sequence[Tensor]
+        self,
+        x: Tensor,
+        weight: QuantizedTensor,
+        bias: Tensor | None,
+        group_fields: Sequence[Tensor],
     ) -> Tensor:
         """The product of `x` and an `[N, K]` weight, or of its groups and `[groups, N, K]` ones."""
         if type(x) is not Tensor:
             if isinstance(x, DTensor):
                 raise TypeError("a packed layer can't take a DTensor; pass its local tensor")
-            x = x.dequantize() if isinstance(x, MXTensor) else x
+            x = x.dequantize() if isinstance(x, QuantizedTensor) else x
         check_input(x, "a packed layer")
         if not torch.compiler.is_compiling():
             self.has_run = True
@@ -203,6 +235,17 @@ class PackedState:
                 "it runs in high precision, and backward holds that copy",
                 stacklevel=1,
             )
+
+
+def _make_room_for_scales(weight: Tensor, incoming: Tensor | None) -> None:
+    """Give an NVFP4 weight a tensor scale for each row, if the one to copy into it has them."""
+    if not (isinstance(weight, QuantizedTensor) and isinstance(incoming, QuantizedTensor)):
+        return
+    own = weight._packed
+    has_one_scale = own.tensor_scale is not None and not own.has_row_tensor_scales
+    if has_one_scale and incoming._packed.has_row_tensor_scales:
+        parts = own.with_row_tensor_scales().tensors()
+        weight.data = weight._with_parts(parts, weight.shape, weight.dtype)
 
 
 def frozen_weights(module: nn.Module) -> set[str]:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import nn
 
-from mxtensor.quant_kernels.formats.scheme import Scheme
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme
 from mxtensor.serving.state import PackedState, Packing
 from mxtensor.training import layers
 from mxtensor.training.recipes import scheme_of
@@ -15,8 +15,12 @@ def training_scheme(module: nn.Module, format: str) -> Scheme | None:
     state = layers.training_state_of(module)
     if state is None or "forward" in state.recipe.high_precision:
         return None
-    scheme = scheme_of(state.recipe.weight)
-    return scheme.replace(stochastic=False) if scheme.format.name == format else None
+    scheme, wanted = scheme_of(state.recipe.weight), PACKED_FORMATS[format]
+    # The squares of an MX format can be stored as its row blocks. Float8's blocks must be the same.
+    has_other_blocks = wanted.format.is_float8 and scheme.block != wanted.block
+    if scheme.format is not wanted.format or has_other_blocks:
+        return None
+    return scheme.replace(stochastic=False)
 
 
 def with_trained_scale_mode(module: nn.Module, packing: Packing) -> Packing:

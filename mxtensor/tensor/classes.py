@@ -41,8 +41,15 @@ class MXTensor(QuantizedTensor):
 
     @property
     def tensor_scale(self) -> Tensor | None:
-        """NVFP4's fp32 scale over the whole tensor; None in the other formats."""
-        return None if self._tensor_scale is None else self._tensor_scale.view(())
+        """NVFP4's fp32 scale over the whole tensor; None in the other formats.
+
+        It is 0-D, unless the tensor was loaded from parts with a scale each, such as experts. Then
+        it has the tensor's shape, with size 1 along `axis`.
+        """
+        scale = self._tensor_scale
+        if scale is None:
+            return None
+        return scale.view(()) if scale.shape[0] == 1 else self._in_logical_order(scale)
 
     def fold(self) -> Float8Tensor:
         """Move the block scales into the elements' exponents, leaving one scale per row.

@@ -73,7 +73,7 @@ class QuantizedTensor(WrapperTensor):
         self._tensor_scale = parts[2] if len(parts) > 2 else None
         self._scheme_key = scheme_key
         self._order = tuple(order)
-        self._writes = WriteCount()
+        self._writes = WriteCount(has_row_tensor_scales=len(parts) > 2 and parts[2].shape[0] != 1)
         self._copied_at = None
 
     @property

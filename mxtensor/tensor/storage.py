@@ -12,14 +12,15 @@ from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES, block_label, find
 from mxtensor.tensor.classes import wrap
 from mxtensor.tensor.quantized import QuantizedTensor
 
-VERSION = 1
+VERSION = 2
+"""Version 2 adds NVFP4 tensor scales per row. Any other tensor is still stored as version 1."""
 
 
 def stored_state(tensor: QuantizedTensor) -> dict[str, Any]:
     """The dict that a pickle holds for a quantized tensor, and that `restore` reads."""
     packed = tensor._packed
     return {
-        "version": VERSION,
+        "version": VERSION if packed.has_row_tensor_scales else 1,
         "format": packed.scheme.format.name,
         "block": block_label(packed.scheme.block),
         "swizzled": packed.scheme.swizzled,
@@ -65,6 +66,8 @@ def _tensor_from(state: dict[str, Any]) -> QuantizedTensor:
         raise ValueError(f"stored tensor's dtype is {state['dtype']}, not one of {FLOAT_DTYPES}")
     rows, length = math.prod(shape[dim] for dim in order[:-1]), shape[order[-1]]
     expected = Packed.empty(torch.empty(0, device="meta"), scheme, rows, length)
+    if state["version"] > 1 and scheme.block[0] == 1:
+        expected = expected.with_row_tensor_scales()
     for name in ("codes", "scales", "tensor_scale"):
         found, needed = _describe(state[name]), _describe(getattr(expected, name))
         if found != needed:

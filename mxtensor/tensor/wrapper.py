@@ -33,12 +33,15 @@ class WriteCount:
             after a write, such as the merge of an adapter.
         aliases: The codes of the tensor and its views, by their `id`, once it has views.
         on_freeze: Set only on a packed layer's weight: tells the layer that the user froze it.
+        has_row_tensor_scales: Whether the tensor has an NVFP4 tensor scale for each row. If so, two
+            of its views may have different ones, though each has only one.
     """
 
     value: int = 0
     scale_mode: str | None = None
     aliases: "weakref.WeakValueDictionary[int, Tensor] | None" = None
     on_freeze: Callable[[], None] | None = None
+    has_row_tensor_scales: bool = False
 
     def add_aliases(self, *aliases: Tensor) -> None:
         if self.aliases is None:

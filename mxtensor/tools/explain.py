@@ -239,7 +239,7 @@ def _packed(
         return LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
     routes = {
         tokens: route_for(
-            weight._packed.scheme,
+            weight._packed,
             tokens,
             weight.device,
             weight.dtype,

@@ -26,6 +26,7 @@ def dequantize_kernel(
     SCHEME: tl.constexpr,
     LIMIT: tl.constexpr,
     TRANSPOSE: tl.constexpr,
+    ROW_TENSOR_SCALES: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
 ) -> None:
@@ -51,7 +52,9 @@ def dequantize_kernel(
             scales_ptr, row, left, rows, width // SCALE_BLOCK, SCHEME, BLOCK_N
         )
         values = times_blocks(unscaled, scales)
-    if tensor_scale_ptr is not None:
+    if ROW_TENSOR_SCALES:
+        values *= tl.load(tensor_scale_ptr + row[:, None], (row < rows)[:, None], 0.0)
+    elif tensor_scale_ptr is not None:
         values *= tl.load(tensor_scale_ptr)
 
     saturated = tl.clamp(values, -LIMIT, LIMIT, propagate_nan=tl.PropagateNan.ALL)
@@ -71,12 +74,13 @@ def dequantize(packed: Packed, dtype: torch.dtype, *, transpose: bool = False) -
     rows, length = packed.rows, packed.length
     tile = tiles.TRANSPOSING_DEQUANTIZE if transpose else tiles.DEQUANTIZE
     out = packed.codes.new_empty((length, rows) if transpose else (rows, length), dtype=dtype)
+    limit, by_row = torch.finfo(dtype).max, packed.has_row_tensor_scales
     launch(
         dequantize_kernel,
         ceil_div(rows, tile.rows) * ceil_div(length, tile.columns),
         (packed.codes.contiguous(), packed.scales.contiguous(), packed.tensor_scale, out),
         (rows, length, packed.width),
-        (spec_of(packed.scheme), torch.finfo(dtype).max, transpose, tile.rows, tile.columns),
+        (spec_of(packed.scheme), limit, transpose, by_row, tile.rows, tile.columns),
         tile,
     )
     return out

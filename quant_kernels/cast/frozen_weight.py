@@ -10,7 +10,7 @@ from mxtensor.quant_kernels.cast import operators, reference
 from mxtensor.quant_kernels.formats import elements, layouts
 from mxtensor.quant_kernels.formats.packed import Packed
 from mxtensor.quant_kernels.formats.scheme import Scheme, parse_scheme
-from mxtensor.quant_kernels.formats.table import E4M3
+from mxtensor.quant_kernels.formats.table import E4M3, PER_TENSOR
 from mxtensor.quant_kernels.runtime.operators import define_operator
 
 SEARCH = "search"
@@ -30,8 +30,10 @@ def cast_weight(
         matrix: `[rows, length]`.
         scheme: How to quantize it. Swizzled scales and square blocks get the ordinary cast.
         scale_mode: `SEARCH`, or a mode of the format that replaces the scheme's.
-        amax: A scalar that NVFP4's tensor scale must cover, as well as the matrix's own amax.
+        amax: A scalar that a scale over the whole tensor must cover, as well as the matrix's amax.
     """
+    if scale_mode in scheme.format.scale_modes and scheme.format.is_float8:
+        scheme = scheme.replace(scale_mode=scale_mode)
     if matrix.is_meta or not matrix.numel() or scheme.swizzled or scheme.block[0] > 1:
         return operators.cast_rows(matrix, scheme)
     parts = list(_cast_weight(matrix, scheme.key, scale_mode, amax))
@@ -45,7 +47,7 @@ def _cast_by_slabs(matrix: Tensor, scheme: Scheme, scale_mode: str, amax: Tensor
         scheme = scheme.replace(scale_mode=scale_mode)
     # A last row that holds the maximum gives every slab the same tensor scale.
     last_row = matrix[:0].float()
-    if result.tensor_scale is not None:
+    if scheme.outer_block == PER_TENSOR:
         own = largest_magnitude(matrix)
         last_row = (own if amax is None else own.maximum(amax)).expand(1, length)
     step = max(_ELEMENTS_AT_ONCE // length, 1)

@@ -158,7 +158,7 @@ def dequantize(packed: Packed, dtype: torch.dtype, *, transpose: bool = False) -
         unscaled = elements.values_of(codes, element)
         values = _times_blocks(unscaled, slab.of_blocks(scales))
         if packed.tensor_scale is not None:
-            values = values * packed.tensor_scale
+            values = values * slab.of_blocks(packed.tensor_scale)
         values = torch.where(unscaled.isinf(), values, values.clamp(-limit, limit))
         without_padding = by_rows[slab.rows, slab.columns]
         without_padding.copy_(values[:, : without_padding.shape[1]])

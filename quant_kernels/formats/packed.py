@@ -19,7 +19,8 @@ class Packed(NamedTuple):
     Attributes:
         codes: `[rows, bytes]`. Each row is a bit stream of `width` elements.
         scales: `[rows, blocks]`, `[1, 1]` for a scale per tensor, or flat if they are swizzled.
-        tensor_scale: NVFP4's fp32 `[1, 1]` scale over all blocks. None in other formats.
+        tensor_scale: NVFP4's fp32 scale over all blocks, `[1, 1]`; or `[rows, 1]` if the rows come
+            from matrices that had one each, as experts do. None in other formats.
         scheme: The format and its layout.
         length: The columns, without padding.
     """
@@ -62,6 +63,11 @@ class Packed(NamedTuple):
         return self.scheme.width(self.length)
 
     @property
+    def has_row_tensor_scales(self) -> bool:
+        """Whether each row has an NVFP4 tensor scale of its own."""
+        return self.tensor_scale is not None and self.tensor_scale.shape[0] != 1
+
+    @property
     def transposable(self) -> bool:
         """Whether the same scales also cover whole blocks of the transpose."""
         return self.scheme.block[0] == self.scheme.block[1]
@@ -99,17 +105,21 @@ class Packed(NamedTuple):
         """Select, repeat or pad rows. Square blocks become the row blocks they are stored as."""
         if self.scheme.block == PER_TENSOR:
             return self._replace(codes=function(self.codes))
-        codes, scales = function(self.codes), function(self.scale_matrix())
-        return self._rebuilt(codes, scales, self._row_blocked(), self.length)
+        return self._with_rows(function, function(self.scale_matrix()))
 
     def pick_rows(self, index: Tensor) -> "Packed":
         """A copy of the rows that `index` lists. Its cost does not depend on the other rows."""
         if not self.scheme.swizzled:
             return self.map_rows(lambda matrix: matrix.index_select(0, index))
-        codes = self.codes.index_select(0, index)
         blocks = self.scheme.blocks_in(self.width)
         scales = layouts.swizzled_rows(self.scales, self.rows, blocks, index)
-        return self._rebuilt(codes, scales, self._row_blocked(), self.length)
+        return self._with_rows(lambda matrix: matrix.index_select(0, index), scales)
+
+    def with_row_tensor_scales(self) -> "Packed":
+        """The same matrix, with any NVFP4 tensor scale repeated for each row."""
+        if self.tensor_scale is None:
+            return self
+        return self._replace(tensor_scale=self.tensor_scale.expand(self.rows, 1).contiguous())
 
     def take_rows(self, start: int, stop: int) -> "Packed":
         """Rows `start` to `stop`. They are copied, so as to be aligned wherever they start."""
@@ -145,7 +155,10 @@ class Packed(NamedTuple):
         return self._rebuilt(codes, scales[:, first:last].clone(), scheme, stop - start)
 
     def rewrapped(self, rows: int, length: int) -> "Packed":
-        """The same elements in rows of another length; both lengths are whole blocks."""
+        """The same elements in rows of another length; both lengths are whole blocks.
+
+        The rows must not have tensor scales of their own.
+        """
         scheme, scales = self.scheme, self.scale_matrix()
         if scheme.block != PER_TENSOR:
             scheme = self._row_blocked()
@@ -166,7 +179,10 @@ class Packed(NamedTuple):
 
     @staticmethod
     def joined(parts: Sequence["Packed"], dim: int) -> "Packed":
-        """Concatenate matrices of one format. A scale over the whole tensor is the first one's."""
+        """Concatenate matrices of one format. A scale over the whole tensor is the first one's.
+
+        If any part has a tensor scale for each row, then along `dim` 0 every row keeps its own.
+        """
         first = parts[0]
         # Four elements are whole bytes in every format.
         codes = [part.codes[:, : part.scheme.bytes_in(round_up(part.length, 4))] for part in parts]
@@ -177,12 +193,23 @@ class Packed(NamedTuple):
         else:
             scheme = first._row_blocked()
             scales = torch.cat([part.scale_matrix() for part in parts], dim)
-        tensor_scale = None if first.tensor_scale is None else first.tensor_scale.clone()
+        if dim == 0 and any(part.has_row_tensor_scales for part in parts):
+            tensor_scale = torch.cat([part.with_row_tensor_scales().tensors()[2] for part in parts])
+        else:
+            tensor_scale = None if first.tensor_scale is None else first.tensor_scale.clone()
         return Packed.assemble(torch.cat(codes, dim), scales, tensor_scale, scheme, length)
 
     def _row_blocked(self) -> Scheme:
         """The scheme that reads the same scales as blocks of a single row."""
         return self.scheme.replace(block=(1, self.scheme.block[1]))
+
+    def _with_rows(self, function: Callable[[Tensor], Tensor], scales: Tensor) -> "Packed":
+        """The rows that `function` makes of this matrix's, whose block scales are `scales`."""
+        tensor_scale = self.tensor_scale
+        if tensor_scale is not None and self.has_row_tensor_scales:
+            tensor_scale = function(tensor_scale).contiguous()
+        codes, scheme = function(self.codes), self._row_blocked()
+        return Packed.assemble(codes, scales, tensor_scale, scheme, self.length)
 
     def _rebuilt(self, codes: Tensor, scales: Tensor, scheme: Scheme, length: int) -> "Packed":
         return Packed.assemble(codes, scales, self.tensor_scale, scheme, length)

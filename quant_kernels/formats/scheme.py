@@ -7,6 +7,7 @@ from typing import Any
 from mxtensor.quant_kernels.formats.table import (
     FORMATS,
     FOUR_OR_SIX,
+    MX_FORMATS,
     NAMED_BLOCKS,
     PER_ROW,
     PER_TENSOR,
@@ -223,3 +224,26 @@ def checked_scheme(
             "can't go with square blocks or stochastic rounding"
         )
     return make_scheme(format, shape, scale_mode, stochastic=stochastic, swizzled=swizzled)
+
+
+PACKED_FORMATS = {
+    **{name: checked_scheme(row, None, None, "nearest") for name, row in MX_FORMATS.items()},
+    "float8_tensorwise": checked_scheme(FORMATS["float8_e4m3"], "tensor", None, "nearest"),
+    "float8_rowwise": checked_scheme(FORMATS["float8_e4m3"], "row", None, "nearest"),
+    "float8_blockwise": checked_scheme(FORMATS["float8_e4m3"], (128, 128), None, "nearest"),
+}
+"""The schemes that weights are packed in, by the names that `quantize_weights` takes."""
+
+
+def packed_name(scheme: Scheme) -> str | None:
+    """The name in `PACKED_FORMATS` of the scheme that stores its scales as this one does, if any.
+
+    Square blocks and the row blocks that they are stored as have one name.
+    """
+
+    def layout(of: Scheme) -> tuple[Format, int, bool]:
+        return of.format, of.block[1], of.block == PER_TENSOR
+
+    return next(
+        (name for name, row in PACKED_FORMATS.items() if layout(row) == layout(scheme)), None
+    )

@@ -94,7 +94,7 @@ def test_export_of_a_model_that_casts(strict):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "format version 2.*upgrade"),
+        ({"version": 3}, "format version 3.*upgrade"),
         ({"version": None}, "is damaged: its format version is None$"),
         (
             {"shape": (5, 96)},

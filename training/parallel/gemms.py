@@ -157,6 +157,11 @@ def dequantized(tensor: Tensor) -> Tensor:
 def packed_along_k(matrix: QuantizedTensor) -> Packed:
     """A quantized `[rows, K]` operand's packed matrix, with its blocks along K."""
     packed = matrix._packed
+    if packed.has_row_tensor_scales:
+        raise ValueError(
+            "a quantized operand needs one NVFP4 tensor scale, not one for each row: pass its "
+            "dequantize()"
+        )
     if matrix.axis == 1:
         return packed
     if not packed.transposable:
