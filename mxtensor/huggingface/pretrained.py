@@ -5,6 +5,7 @@ transformers is imported inside the methods, which are only reached with one of 
 
 import copy
 import json
+import re
 import sys
 import weakref
 from collections.abc import Mapping
@@ -54,6 +55,8 @@ class Transformers:
         renamings = [t for t in transforms if isinstance(t, loading.WeightRenaming)]
         converters = [t for t in transforms if isinstance(t, loading.WeightConverter)]
         by_pattern = {pattern: c for c in converters for pattern in c.source_patterns}
+        # Such as DeepSeek's layer for speculative decoding, and the buffers of earlier versions.
+        unused = [*private_api.unused_key_patterns(model), r"rotary_emb\.inv_freq$"]
         renamed: dict[str, Tensor] = {}
         # A converter collects the stored tensors, such as experts, that make up one of the model's.
         pending: dict[str, loading.WeightConverter] = {}
@@ -61,6 +64,8 @@ class Transformers:
             target, pattern = loading.rename_source_key(
                 key, renamings, converters, model.base_model_prefix, known
             )
+            if target not in known and any(re.search(unneeded, key) for unneeded in unused):
+                continue
             if pattern is None or target not in known:
                 renamed[target if target in known else key] = tensors[key]
                 continue

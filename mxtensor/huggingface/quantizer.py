@@ -5,33 +5,30 @@ imported, or an `MXConfig` is made or unpickled. Every packed transformers model
 """
 
 import functools
-import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.core_model_loading import ConversionOps, WeightConverter
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.core_model_loading import ConversionOps
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
-from transformers.utils.quantization_config import CompressedTensorsConfig, QuantizationConfigMixin
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from mxtensor import private_api
-from mxtensor.serving import embedding, layout, offloading, packing
-from mxtensor.serving.checkpoint import folder, manifest, reading
-from mxtensor.serving.checkpoint import save_load as checkpoint
+from mxtensor.huggingface.load_packed import AlreadyRead, has_weight_scales, modelopt_config
+from mxtensor.huggingface.pack_on_load import PackOnArrival
+from mxtensor.serving import embedding
+from mxtensor.serving.checkpoint import manifest
 from mxtensor.serving.checkpoint.manifest import Manifest
-from mxtensor.serving.checkpoint.stored import Slot, slots_of, stored_form
+from mxtensor.serving.checkpoint.stored import stored_form
 from mxtensor.serving.libraries import QUANT_METHOD, install_adapters
-from mxtensor.serving.selection import choose_batches
 from mxtensor.serving.state import Packing
-from mxtensor.tensor.classes import MXTensor
-from mxtensor.training import layers
 from mxtensor.training.choice import checked_globs
-from mxtensor.training.convert import LEFT_BECAUSE, convert_from_mx
+from mxtensor.training.convert import convert_from_mx
 from mxtensor.training.recipes import PackingTarget
 
 private_api.require_quantizer_methods()
@@ -42,13 +39,47 @@ def register() -> None:
     """Tell transformers about our quantizer, and route our checkpoints to it. It runs once."""
     auto.register_quantization_config(QUANT_METHOD)(MXConfig)
     auto.register_quantizer(QUANT_METHOD)(MXQuantizer)
-    auto.AUTO_QUANTIZATION_CONFIG_MAPPING[manifest.COMPRESSED_TENSORS] = _OursOrTheirs
+    private_api.wrap_choice_of_quantizer(_choose_quantizer)
+
+
+def _choose_quantizer(
+    original: Callable[..., Any], config: PreTrainedConfig, asked: object, *args: Any, **kwargs: Any
+) -> Any:
+    """Take a quantized checkpoint if the call passes an `MXConfig`, or if it is ours.
+
+    transformers would go by its `quant_method`, which is "compressed-tensors" in ours too. Any
+    other call is passed on as it came.
+    """
+    holder = config
+    if not getattr(holder, "quantization_config", None):
+        holder = config.get_text_config(decoder=True)
+    stored = getattr(holder, "quantization_config", None)
+    if isinstance(stored, QuantizationConfigMixin):
+        stored = stored.to_dict()
+    # A config with our own `quant_method` only asks for packing.
+    if not stored or not isinstance(stored, dict) or stored.get("quant_method") == QUANT_METHOD:
+        return original(config, asked, *args, **kwargs)
+    if isinstance(asked, MXConfig) or (asked is None and manifest.KEY in stored):
+        _warn_if_ignored(asked)
+        del holder.quantization_config
+        asked = MXConfig._of_checkpoint(stored)
+    return original(config, asked, *args, **kwargs)
+
+
+def _warn_if_ignored(asked: "MXConfig | None") -> None:
+    if asked and asked._stored is None and asked.to_dict() != MXConfig().to_dict():
+        warnings.warn(
+            "this checkpoint is quantized already, so it loads as it is, and the arguments of "
+            "MXConfig are not used; call quantize_weights on the model to change its packing",
+            stacklevel=1,
+        )
 
 
 class MXConfig(QuantizationConfigMixin):
     """A `quantization_config` with which `from_pretrained` packs a model's weights as they load.
 
     Few weights are in high precision at any time, so the unpacked model need not fit in memory.
+    A checkpoint that another library has quantized loads packed, as it is, under `MXConfig()`.
 
     Args:
         format: The weights' MX format, such as "mxfp8", "mxfp4" or "nvfp4".
@@ -87,7 +118,7 @@ class MXConfig(QuantizationConfigMixin):
         register()
 
     def to_dict(self) -> dict[str, Any]:
-        """The arguments, or for a config read from a checkpoint, its compressed-tensors config."""
+        """The arguments, or for a config read from a checkpoint, that checkpoint's config."""
         if self._stored:
             return dict(self._stored)
         return {name: value for name, value in vars(self).items() if name != "_stored"}
@@ -95,51 +126,41 @@ class MXConfig(QuantizationConfigMixin):
     @classmethod
     def from_dict(cls, config_dict: Any, return_unused_kwargs: bool = False, **kwargs: Any) -> Any:
         if manifest.KEY in config_dict:
-            packings = Manifest.from_dict(config_dict[manifest.KEY], "quantization_config").layers
-            # Layers may differ. The config's arguments show the first one's packing.
-            first = next(iter(packings.values()), Packing(format="mxfp8"))
-            config = cls(first.format, first.activations, scale_mode=first.scale_mode)
-            config._stored = config_dict
+            config = cls._of_checkpoint(config_dict)
         else:
             config = cls(**{k: v for k, v in config_dict.items() if k != "quant_method"})
         return (config, kwargs) if return_unused_kwargs else config
 
-
-class _OursOrTheirs(CompressedTensorsConfig):
-    """The reader of compressed-tensors configs: those with our manifest come to us.
-
-    Without it, transformers would hand our checkpoints to compressed-tensors.
-    """
-
     @classmethod
-    def from_dict(cls, config_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        reader: Any = MXConfig if manifest.KEY in config_dict else CompressedTensorsConfig
-        return reader.from_dict(config_dict, *args, **kwargs)
+    def _of_checkpoint(
+        cls, stored: Mapping[str, Any], packings: Mapping[str, Packing] | None = None
+    ) -> "MXConfig":
+        """The config that stands for a checkpoint's own. Ours lists its layers' `packings`."""
+        if manifest.KEY in stored:
+            packings = Manifest.from_dict(stored[manifest.KEY], "quantization_config").layers
+        # Layers may differ. The config's arguments show the first one's packing.
+        first = next(iter((packings or {}).values()), Packing(format="mxfp8"))
+        config = cls(first.format, first.activations, scale_mode=first.scale_mode)
+        config._stored = dict(stored)
+        return config
 
 
 class MXQuantizer(HfQuantizer):
     """The hooks that transformers calls as it loads and saves a packed model.
 
-    It loads in one of two ways. A packed checkpoint (`pre_quantized`) is read and checked whole by
-    `_read`, and `_AlreadyRead` hands transformers the values. The weights of a plain checkpoint
-    are packed by `_PackOnArrival` as transformers loads them.
-
     Attributes:
-        packings: The packing of each layer, by module name.
-        batches: While a plain checkpoint loads, the batch that each layer is packed with.
-        arrived: While a plain checkpoint loads, the layers that have been given a weight.
-        values: While a packed checkpoint loads, its tensors by the model's keys.
+        loader: While a checkpoint loads, the step that reads a packed one (`pre_quantized`), or
+            that packs a plain one.
+        packings: The packing of each layer that was loaded, by module name.
         device_map: Where each module goes as it loads, by name.
     """
 
     is_trainable = is_compileable = True  # type: ignore[assignment]
+    loader: AlreadyRead | PackOnArrival | None = None
 
     def __init__(self, quantization_config: MXConfig, **kwargs: Any) -> None:
         super().__init__(quantization_config, **kwargs)
         self.packings: dict[str, Packing] = {}
-        self.batches: dict[nn.Module, list[nn.Module]] = {}
-        self.values: dict[str, Tensor] = {}
-        self.arrived: set[nn.Module] = set()
         self.device_map: dict[str, object] = {}
 
     def is_serializable(self, *args: Any, **kwargs: Any) -> bool:
@@ -160,47 +181,22 @@ class MXQuantizer(HfQuantizer):
     ) -> PreTrainedModel:
         config: Any = self.quantization_config
         install_adapters()
-        if config._stored is not None:
-            listed = Manifest.from_dict(config._stored[manifest.KEY], "quantization_config")
-            self._read(model, [Path(name) for name in kwargs.get("checkpoint_files") or ()], listed)
-            return model
-        # The config only asks for packing, even if it was found beside the weights.
-        self.pre_quantized = False
-        wanted = Packing(
-            format=config.format, scale_mode=config.scale_mode, activations=config.activations
-        )
-        batches = choose_batches(model, {"*": wanted}, None, config.skip)
-        self.batches = {module: batch for batch, _ in batches for module in batch}
-        self.packings = {name: wanted for name, m in model.named_modules() if m in self.batches}
+        paths = [Path(name) for name in kwargs.get("checkpoint_files") or ()]
+        stored = config._stored
+        self.pre_quantized = stored is not None or has_weight_scales(model, paths)
+        if not self.pre_quantized:
+            wanted = Packing(
+                format=config.format, scale_mode=config.scale_mode, activations=config.activations
+            )
+            self.loader = PackOnArrival(model, wanted, config.skip, self.is_on_disk)
+        else:
+            if stored is None:
+                _warn_if_ignored(config)
+                stored = modelopt_config(model, paths[0].parent)
+            self.loader = AlreadyRead(model, paths, stored, self.is_on_disk)
+            self.quantization_config = MXConfig._of_checkpoint(stored or {}, self.loader.packings)
+        self.packings = self.loader.packings
         return model
-
-    def _read(self, model: PreTrainedModel, paths: list[Path], listed: Manifest) -> None:
-        """Fill `values` and `packings` from a packed checkpoint's files.
-
-        It checks them as `load` does, except that a new head may be missing. `listed` is the
-        config's manifest, which names every packed layer.
-        """
-        if not paths:
-            raise ValueError("a packed model loads from safetensors files, not from a state_dict")
-        tensors, metadata = folder.read_files({path: [] for path in paths})
-        slots = slots_of(model)
-        stored = reading.manifest_of(metadata, repr(str(paths[0])))
-        parts = reading.parts_by_key(model, slots, tensors, original_names=stored.original_names)
-        for key, slot in slots.items():
-            path = key.rpartition(".")[0]
-            if key not in parts:
-                if named := checkpoint.packing_named(model, path, listed.layers):
-                    if model.all_tied_weights_keys.get(key) not in parts:
-                        place = str(paths[0].parent)
-                        raise ValueError(f"the checkpoint in {place!r} lacks {key!r}")
-                    self.packings[path] = named
-                continue
-            value = self.values[key] = reading.checked_value(key, slot, parts[key])
-            if isinstance(value, MXTensor):
-                named = checkpoint.packing_named(model, path, stored.layers)
-                self.packings[path] = named or stored.default_for(value.format)
-        if not self.values:
-            raise ValueError(f"{str(paths[0].parent)!r} has none of this model's tensors")
 
     def param_needs_quantization(self, model: nn.Module, param_name: str, **kwargs: Any) -> bool:
         path, _, name = param_name.rpartition(".")
@@ -211,43 +207,23 @@ class MXQuantizer(HfQuantizer):
         if not self.param_needs_quantization(model, param_name):
             return param.element_size()
         scheme = self.packings[param_name.rpartition(".")[0]].scheme
-        return scheme.format.element.bits / 8 + 1 / scheme.block[1]
+        scale_bytes = scheme.format.scale_dtype.itemsize / (scheme.block[1] or param.shape[-1])
+        return scheme.format.element.bits / 8 + scale_bytes
 
-    def get_quantize_ops(self) -> ConversionOps:
-        return _PackOnArrival(self)
+    def get_quantize_ops(self) -> ConversionOps | None:
+        return self.loader
 
     def update_weight_conversions(self, weight_conversions: Any, model: Any = None) -> Any:
-        if not self.pre_quantized:
-            return weight_conversions
-        # One conversion takes every stored tensor and gives every value, for transformers to place.
-        first = next(iter(self.values))
-        return [WeightConverter("^.+$", first, [_AlreadyRead(self)], force_cpu=True)]
+        if isinstance(self.loader, AlreadyRead):
+            return [self.loader.as_conversion()]
+        return weight_conversions
 
     def _process_model_after_weight_loading(
         self, model: PreTrainedModel, **kwargs: Any
     ) -> PreTrainedModel:
-        if self.pre_quantized:
-            stored = Manifest(self.packings, original_names=False)
-            checkpoint.adopt_packed_layers(model, stored, frozen={})
-        else:
-            # Layers that the checkpoint lacks are new, and stay trainable.
-            for name, wanted in self.packings.items():
-                module = model.get_submodule(name)
-                batch = [m for m in self.batches[module] if m in self.arrived]
-                if module not in batch:
-                    vars(module)[LEFT_BECAUSE] = "the checkpoint does not hold it"
-                elif not layers.is_packed(module):
-                    packing.pack_batch(batch, wanted)
-            packing.finish(model)
-            if any(map(self.is_on_disk, self.packings)):
-                warnings.warn(
-                    "the layers on disk stay there in high precision, and are packed again on "
-                    "every call; to avoid that, save this model and load the packed checkpoint",
-                    stacklevel=1,
-                )
-        self.batches = {}
-        self.values = {}
-        self.arrived = set()
+        loader, self.loader = self.loader, None
+        if loader:
+            loader.finish(model)
         private_api.set_weight_conversions(model, None)
         return model
 
@@ -266,80 +242,3 @@ class MXQuantizer(HfQuantizer):
 
     def _dequantize(self, model: Any, dtype: torch.dtype | None = None) -> Any:
         return convert_from_mx(model).to(dtype)
-
-
-def _slot(model: nn.Module, key: str) -> Slot:
-    path, _, name = key.rpartition(".")
-    return Slot.of(model.get_submodule(path), name)
-
-
-def _weights_of(batch: list[nn.Module]) -> list[Tensor]:
-    return [weight for module in batch for weight in layers.weights_of(module).values()]
-
-
-class _PackOnArrival(ConversionOps):
-    """A loading step that packs a batch of layers once the last of its weights has come."""
-
-    def __init__(self, quantizer: MXQuantizer) -> None:
-        self.quantizer = quantizer
-
-    def convert(self, input_dict: Any, *args: Any, model: Any = None, **kwargs: Any) -> Any:
-        arrived = {key: v[0] if isinstance(v, list) else v for key, v in input_dict.items()}
-        slots = {key: _slot(model, key) for key in arrived}
-        for key, slot in slots.items():
-            if slot.module in self.quantizer.batches and slot.axis is not None:
-                self._receive(key, slot, arrived[key])
-        # transformers places what is returned, so a weight that is already in place stands.
-        results = {}
-        for key, slot in slots.items():
-            held = getattr(slot.module, slot.name)
-            results[key] = arrived[key] if held.is_meta else held
-        return results
-
-    def _receive(self, key: str, slot: Slot, weight: Tensor) -> None:
-        value = reading.checked_value(key, slot, {layout.PLAIN: weight})
-        self.quantizer.arrived.add(slot.module)
-        if self.quantizer.is_on_disk(key):
-            return
-        setattr(slot.module, slot.name, nn.Parameter(value))
-        batch = self.quantizer.batches[slot.module]
-        if not any(weight.is_meta for weight in _weights_of(batch)):
-            packing.pack_batch(batch, self.quantizer.packings[key.rpartition(".")[0]])
-            for packed in _weights_of(batch):
-                private_api.mark_initialized(packed)
-
-
-class _AlreadyRead(ConversionOps):
-    """A loading step that ignores the stored tensors, and gives the values that `_read` made."""
-
-    def __init__(self, quantizer: MXQuantizer) -> None:
-        # With this attribute, transformers does not convert the stored tensors' dtypes.
-        self.hf_quantizer = True
-        self.quantizer = quantizer
-
-    def __deepcopy__(self, memo: dict[int, object]) -> "_AlreadyRead":
-        # transformers copies its conversions, and the values are the whole model.
-        return self
-
-    def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> Any:
-        in_fp32 = private_api.float32_patterns(model)
-
-        def dtype_of(key: str) -> torch.dtype:
-            is_kept = any(re.search(name.replace("*", ".*"), key) for name in in_fp32)
-            like = _slot(model, key).value
-            return torch.float32 if is_kept and like.is_floating_point() else like.dtype
-
-        values = {key: value.to(dtype_of(key)) for key, value in self.quantizer.values.items()}
-        for tied, key in model.all_tied_weights_keys.items():
-            # On disk, each module looks for its bytes under its own name.
-            if isinstance(values.get(key), MXTensor) and self.quantizer.is_on_disk(tied):
-                values[tied] = values[key]
-        for key, value in values.items():
-            if isinstance(value, MXTensor) and self.quantizer.is_on_disk(key):
-                # transformers writes the bytes to disk, and leaves the layer's weight as it is.
-                slot = _slot(model, key)
-                placeholder = nn.Parameter(value.to("meta"), requires_grad=False)
-                private_api.mark_initialized(placeholder)
-                setattr(slot.module, slot.name, placeholder)
-                values[key] = offloading.as_bytes(value)
-        return values

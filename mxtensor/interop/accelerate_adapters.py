@@ -141,11 +141,12 @@ def _clean_state_dict_for_safetensors(original: Original, state_dict: dict[str, 
                 f"{key!r} is quantized, but is not a layer's packed weight, so safetensors can't "
                 "hold it; pass safe_serialization=False"
             )
-        for suffix, part in layout.split(weight, weight.axis).items():
-            if key + suffix in stored:
-                raise ValueError(f"{key + suffix!r} is named as a part of a packed weight is")
+        for part, rows in layout.split(weight, weight.axis).items():
+            part_key, tensor = layout.as_stored(key, part, rows)
+            if part_key in stored:
+                raise ValueError(f"{part_key!r} is named as a part of a packed weight is")
             # A copy, since safetensors refuses the shared memory of tied weights.
-            stored[key + suffix] = layout.as_stored(key, suffix, part).clone()
+            stored[part_key] = tensor.clone()
     return stored
 
 

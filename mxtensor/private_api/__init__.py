@@ -34,8 +34,10 @@ from mxtensor.private_api.huggingface import (
     require_quantizer_methods,
     set_weight_conversions,
     unassign_loss_function,
+    unused_key_patterns,
     with_eager_attention,
     wrap_accelerate_function,
+    wrap_choice_of_quantizer,
 )
 from mxtensor.private_api.recording import (
     EMPTY_STRIDED,
@@ -193,11 +195,13 @@ __all__ = [
     "tree_leaves",
     "tree_map_only",
     "unassign_loss_function",
+    "unused_key_patterns",
     "version_of",
     "watch_unversioned_writes",
     "with_eager_attention",
     "without_compile",
     "without_dispatch_modes",
     "wrap_accelerate_function",
+    "wrap_choice_of_quantizer",
     "wrap_decoding_loops",
 ]

@@ -131,6 +131,26 @@ def require_quantizer_methods() -> None:
     require_methods(HfQuantizer, [*loading, "_dequantize"])
 
 
+def wrap_choice_of_quantizer(wrapper: Callable[..., Any]) -> None:
+    """Route `from_pretrained`'s choice of a quantizer to `wrapper(original, config, asked, ...)`.
+
+    `config` is the call's own copy of the model's config, and `asked` its `quantization_config`.
+    """
+    modeling: Any = importlib.import_module("transformers.modeling_utils")
+    original = modeling.get_hf_quantizer
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    modeling.get_hf_quantizer = wrapped
+
+
+def unused_key_patterns(model: Any) -> list[str]:
+    """Return regexes for the stored tensors that a transformers model is known not to need."""
+    return list(model._keys_to_ignore_on_load_unexpected or ())
+
+
 def has_peft_adapters(model: nn.Module) -> bool:
     """Return whether `add_adapter` or `load_adapter` has put PEFT adapters into a model."""
     modeling = sys.modules.get("transformers.modeling_utils")

@@ -9,13 +9,15 @@ from collections.abc import Mapping, MutableMapping
 
 from torch import Tensor, nn
 
-from mxtensor.serving import embedding, layout
-from mxtensor.serving.layout import GLOBAL_SCALE, PLAIN
+from mxtensor.serving import assembly, embedding, layout
+from mxtensor.serving.layout import PLAIN
 from mxtensor.serving.libraries import library_of
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 
 _HOOK = "_mx_joins_parts"
+_SUFFIXES = layout.suffixes_of(layout.WITHOUT_CONFIG)
+_ENDINGS = tuple(_SUFFIXES - {""})
 
 
 def join_on_load(model: nn.Module) -> None:
@@ -49,7 +51,7 @@ def join_parts(
         for key, value in state_dict.items()
         if key.startswith(prefix) and isinstance(value, Tensor)
     }
-    if not any(value.itemsize == 1 or key.endswith(GLOBAL_SCALE) for key, value in given.items()):
+    if not any(value.itemsize == 1 or key.endswith(_ENDINGS) for key, value in given.items()):
         return
     try:
         joined = _joined(model, given)
@@ -77,22 +79,22 @@ def _joined(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
         for path, module in model.named_modules(remove_duplicate=False)
         for name, axis in embedding.packable_axes(module).items()
     }
-    by_suffix = layout.by_suffix(given, own)
+    by_part = assembly.by_part(given, own)
     library = library_of(model)
     # Names that are all the model's own were not renamed when they were stored.
-    is_renamed = any(name not in own for name in itertools.chain(*by_suffix.values()))
-    if library and is_renamed and by_suffix.keys() != {PLAIN}:
-        by_suffix = {s: library.from_original_names(model, parts) for s, parts in by_suffix.items()}
+    is_renamed = any(name not in own for name in itertools.chain(*by_part.values()))
+    if library and is_renamed and by_part.keys() != {PLAIN}:
+        by_part = {part: library.from_original_names(model, t) for part, t in by_part.items()}
 
     joined = {}
-    for name, parts in layout.by_name(by_suffix).items():
+    for name, parts in assembly.by_name(by_part).items():
         if name in axes and name in own and parts.keys() != {PLAIN}:
-            joined[name] = _weight_for(own[name], layout.join(name, parts, own[name], axes[name]))
+            joined[name] = _weight_for(own[name], assembly.join(name, parts, own[name], axes[name]))
         else:
-            joined |= {name + suffix: part for suffix, part in parts.items()}
-    for name, suffix in itertools.product(axes.keys() & own.keys(), layout.SUFFIXES):
+            joined |= dict(layout.as_stored(name, part, rows) for part, rows in parts.items())
+    for name, suffix in itertools.product(axes.keys() & own.keys(), _SUFFIXES):
         key = name + suffix
-        if key in joined and (key not in own or layout.is_codes(joined[key], own[key])):
+        if key in joined and (key not in own or assembly.is_codes(joined[key], own[key])):
             raise ValueError(f"it has {key!r} without that weight's other parts")
     return joined
 

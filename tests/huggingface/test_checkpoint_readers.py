@@ -22,7 +22,6 @@ from transformers import (
     CompressedTensorsConfig,
 )
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-from transformers.quantizers import auto
 
 import mxtensor as mx
 from mxtensor.hf import MXConfig
@@ -40,16 +39,12 @@ PRESETS = {"mxfp8": "MXFP8A16", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
 
 
 @pytest.fixture
-def read_without_us(monkeypatch):
-    """`from_pretrained`, as in a program that has never heard of mxtensor."""
+def read_without_us():
+    """`from_pretrained`, asked for transformers' own reader."""
 
     def read(folder, dequantize=True):
-        with monkeypatch.context() as patch:
-            patch.setitem(
-                auto.AUTO_QUANTIZATION_CONFIG_MAPPING, "compressed-tensors", CompressedTensorsConfig
-            )
-            config = CompressedTensorsConfig(dequantize=dequantize)
-            return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
+        config = CompressedTensorsConfig(dequantize=dequantize)
+        return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config)
 
     return read
 
@@ -129,12 +124,10 @@ def test_experts_that_do_not_fit_together_are_refused(tmp_path):
         mx.save(model, tmp_path)
     whole = {key: value.clone() for key, value in load_file(tmp_path / "model.safetensors").items()}
     damaged = {
-        "gate_up_proj' needs one NVFP4 global scale": whole
-        | {f"{name}.2.w3.weight_global_scale": torch.ones(1)},
         "not positive and finite": {
             k: v * 0 if k.endswith("global_scale") else v for k, v in whole.items()
         },
-        "lacks an expert's": {
+        r"3\.w2\.weight_packed' as .* not a whole weight": {
             k: v for k, v in whole.items() if k != f"{name}.3.w2.weight_global_scale"
         },
         "but not number 1": {k.replace(f"{name}.1.", f"{name}.7."): v for k, v in whole.items()},

@@ -17,6 +17,7 @@ assert not {"transformers", "torchao"} & set(sys.modules)
 
 for part in pkgutil.iter_modules(mx.huggingface.__path__):
     importlib.import_module(f"mxtensor.huggingface.{part.name}")
+from transformers import modeling_utils
 from transformers.quantizers import auto
 
 def load(name):
@@ -24,11 +25,10 @@ def load(name):
         return pickle.load(file)
 
 def registered():
-    reader = auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"]
     return [
         "mxtensor" in auto.AUTO_QUANTIZER_MAPPING,
         "mxtensor" in auto.AUTO_QUANTIZATION_CONFIG_MAPPING,
-        reader.__module__.startswith("mxtensor"),
+        modeling_utils.get_hf_quantizer is not auto.get_hf_quantizer,
     ]
 
 plain = load("plain")

@@ -35,6 +35,8 @@ UP = "model.layers.0.mlp.up_proj.weight"
     [
         *(("gpt2", format) for format in MX_FORMATS),
         ("llama", "nvfp4"),
+        ("mixtral", "float8_tensorwise"),
+        ("gpt_oss", "float8_rowwise"),
         ("mixtral", "nvfp4"),
         ("qwen3_moe", "mxfp8"),
         ("deepseek_v3", "mxfp4"),
@@ -42,8 +44,9 @@ UP = "model.layers.0.mlp.up_proj.weight"
     ],
 )
 def test_a_meta_model_loads_what_was_saved(family, format, tmp_path):
+    activations = "float8" if format.startswith("float8") else "mxfp8"
     model = mx.quantize_weights(
-        small(family), format, "mxfp8", skip="*.o_proj" if family == "llama" else ()
+        small(family), format, activations, skip="*.o_proj" if family == "llama" else ()
     )
     mx.save(model, tmp_path, max_shard_bytes=20_000)
     loaded = mx.load(on_meta(model), tmp_path)
@@ -115,7 +118,6 @@ def changed(change):
     return lambda folder: rewrite(folder, change)
 
 
-THEIRS = {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
 DAMAGE = {
     r"model\.safetensors' is truncated": truncate,
     r"shard .*gone\.safetensors' is missing": index_to("gone.safetensors"),
@@ -132,7 +134,7 @@ DAMAGE = {
     r"norm\.weight' is torch\.int64": changed(
         lambda _: {"model.norm.weight": torch.ones(64).long()}
     ),
-    r"lacks .*up_proj\.weight' and has .*weight_packed'": changed(lambda _: {f"{UP}_scale": None}),
+    r"up_proj\.weight_packed' without the other parts": changed(lambda _: {f"{UP}_scale": None}),
     r"unknown quantization scheme.*weight_scale' as torch\.float16": changed(
         lambda t: {f"{UP}_scale": t[f"{UP}_scale"].half()}
     ),
@@ -145,11 +147,7 @@ DAMAGE = {
     "broken manifest: it gives no valid version$": with_manifest('{"version": "one"}'),
     r"is damaged: tensor .* fails its checksum": zero_the_last_bytes,
     "its checksums can't be read": lambda f: rewrite(f, lambda _: {}, {"mxtensor_crc32": "7"}),
-    r"config\.json' has an unknown quantization scheme, quant_method 'awq'": foreign(
-        {"quant_method": "awq"}
-    ),
-    "format 'pack-quantized'": foreign(THEIRS | {"format": "pack-quantized"}),
-    "transform_config": foreign(THEIRS | {"transform_config": {"config_groups": {}}}),
+    "has an unknown quantization scheme, quant_method 'awq'": foreign({"quant_method": "awq"}),
 }
 
 

@@ -9,6 +9,7 @@ import mxtensor as mx
 from tests.support.helpers import assert_same
 from tests.training.experts.models import small_moe
 
+PACKED = (mx.MXTensor, mx.Float8Tensor)
 TOKENS = torch.arange(2, 20).view(2, 9)
 _TOKEN_IDS = {"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 _OTHERS = {
@@ -43,13 +44,12 @@ def on_meta(model):
 
 
 def packed_weights(model):
-    return {k: v for k, v in model.state_dict().items() if isinstance(v, mx.MXTensor)}
+    return {k: v for k, v in model.state_dict().items() if isinstance(v, PACKED)}
 
 
 def dequantized(model):
     return {
-        k: v.dequantize() if isinstance(v, mx.MXTensor) else v
-        for k, v in model.state_dict().items()
+        k: v.dequantize() if isinstance(v, PACKED) else v for k, v in model.state_dict().items()
     }
 
 

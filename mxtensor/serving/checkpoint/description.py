@@ -11,6 +11,18 @@ _THEIR_FORMATS = {
     "mxfp8": "mxfp8-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
+    "float8_tensorwise": "float-quantized",
+    "float8_rowwise": "float-quantized",
+    "float8_blockwise": "float-quantized",
+}
+# What a scale covers in the weights of each Float8 format, and in their inputs.
+_FLOAT8_STRATEGIES: dict[str, tuple[dict[str, Any], dict[str, Any]]] = {
+    "float8_tensorwise": ({"strategy": "tensor"}, {"strategy": "token"}),
+    "float8_rowwise": ({"strategy": "channel"}, {"strategy": "token"}),
+    "float8_blockwise": (
+        {"strategy": "block", "block_structure": [128, 128]},
+        {"strategy": "group", "group_size": 128},
+    ),
 }
 _MIXED = "mixed-precision"
 
@@ -33,13 +45,11 @@ def quantization_config(
     """
     groups = {}
     for number, (packing, names) in enumerate(packed.items()):
-        activations = None
-        if packing.activations:
-            activations = _arguments(packing.activations, dynamic=True)
+        weights, activations = _weights_and_inputs(packing)
         groups[f"group_{number}"] = {
             "targets": ["Linear"] if len(packed) == 1 else names,
             "format": _THEIR_FORMATS.get(packing.format, KEY) if is_standard else KEY,
-            "weights": _arguments(packing.format, dynamic=False),
+            "weights": weights,
             "input_activations": activations,
         }
     formats = {group["format"] for group in groups.values()}
@@ -51,6 +61,17 @@ def quantization_config(
         "ignore": sorted(ignored),
         KEY: manifest.to_dict(),
     }
+
+
+def _weights_and_inputs(packing: Packing) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """How a layer's weights and inputs are quantized, as compressed-tensors describes that."""
+    if packing.format in _FLOAT8_STRATEGIES:
+        weights, inputs = _FLOAT8_STRATEGIES[packing.format]
+        e4m3 = {"num_bits": 8, "type": "float", "symmetric": True}
+        inputs = e4m3 | inputs | {"dynamic": True}
+        return e4m3 | weights | {"dynamic": False}, inputs if packing.activations else None
+    weights = _arguments(packing.format, dynamic=False)
+    return weights, _arguments(packing.activations, dynamic=True) if packing.activations else None
 
 
 def _arguments(name: str, *, dynamic: bool) -> dict[str, Any]:

@@ -18,7 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from mxtensor.serving import layout
-from mxtensor.serving.checkpoint import manifest, shard
+from mxtensor.serving.checkpoint import manifest, shard, writers
 
 CONFIG = "config.json"
 _SINGLE = "model.safetensors"
@@ -158,6 +158,15 @@ def _flush(path: Path) -> None:
 def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors of the checkpoint in `folder`, and its files' metadata."""
     return read_files(_files(folder))
+
+
+def quantization_config(folder: Path) -> writers.Config | None:
+    """The config that says how the checkpoint in `folder` is quantized, wherever it is kept."""
+    config = read_json(folder / CONFIG)
+    for holder in config, config.get("text_config"):
+        if isinstance(holder, dict) and (found := holder.get("quantization_config")):
+            return found  # type: ignore[no-any-return]
+    return writers.from_modelopt_file(read_json(folder / writers.MODELOPT_FILE))
 
 
 def read_files(keys_by_file: Mapping[Path, list[str]]) -> tuple[dict[str, Tensor], dict[str, str]]:

@@ -10,13 +10,6 @@ from mxtensor.serving.state import Packing
 KEY = "mxtensor"
 VERSION = 2
 COMPRESSED_TENSORS = "compressed-tensors"
-_THEIR_FORMATS = {
-    "mxfp8": "mxfp8-quantized",
-    "mxfp4": "mxfp4-pack-quantized",
-    "nvfp4": "nvfp4-pack-quantized",
-}
-_MIXED = "mixed-precision"
-_GPT_OSS_METHOD = "mxfp4"
 
 
 class Manifest(NamedTuple):
@@ -90,25 +83,6 @@ UNFINISHED: dict[str, Any] = {
     KEY: {"version": VERSION, "unfinished": True},
 }
 """The `quantization_config` while a save moves its files. Every reader but `load` refuses it."""
-
-
-def check_foreign(config: Any, source: str) -> None:
-    """Refuse a `quantization_config` whose tensors would look like ours but mean something else."""
-    method = config.get("quant_method") if isinstance(config, dict) else config
-    if config is None or method == _GPT_OSS_METHOD:
-        return
-    if method != COMPRESSED_TENSORS:
-        problem = f"quant_method {method!r}"
-    elif config.get("format") not in (*_THEIR_FORMATS.values(), _MIXED, KEY):
-        problem = f"format {config.get('format')!r}"
-    elif config.get("transform_config"):
-        problem = "transform_config"
-    else:
-        return
-    raise ValueError(
-        f"{source} has an unknown quantization scheme, {problem}; mxtensor reads gpt-oss's MXFP4 "
-        f"and compressed-tensors' {', '.join(_THEIR_FORMATS.values())}"
-    )
 
 
 def _by_packing(layers: Mapping[str, Packing]) -> dict[Packing, list[str]]:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
@@ -15,8 +15,7 @@ from mxtensor.serving.checkpoint import manifest, reading
 from mxtensor.serving.checkpoint.manifest import Manifest
 from mxtensor.serving.checkpoint.stored import Slot, slots_of, stored_form
 from mxtensor.serving.libraries import library_of
-from mxtensor.serving.state import Packing, frozen_weights
-from mxtensor.tensor.classes import MXTensor
+from mxtensor.serving.state import frozen_weights, packed_format
 from mxtensor.training import layers
 from mxtensor.training.convert import LEFT_BECAUSE, Model
 from mxtensor.training.layers import check_model, unwrapped
@@ -76,8 +75,8 @@ def load(
 ) -> Model:
     """Give a model a checkpoint's tensors, in place, packed where the checkpoint has them packed.
 
-    It reads what `save` writes, and compressed-tensors and gpt-oss checkpoints. Nothing changes
-    unless the whole checkpoint fits.
+    It reads what `save` writes, and the FP8, MXFP4 and NVFP4 checkpoints of compressed-tensors,
+    DeepSeek, ModelOpt, Quark and gpt-oss. Nothing changes unless the whole checkpoint fits.
 
     Args:
         model: A module with the checkpoint's keys and shapes. Its tensors keep their dtypes and
@@ -112,15 +111,10 @@ def load(
     # A device that does not exist fails here, before any change.
     device = torch.empty(0, device=device).device
     tensors, metadata = files.read(path)
-    stored_manifest = reading.manifest_of(metadata, repr(str(path)))
-    if manifest.KEY not in metadata:
-        config = files.read_json(path / files.CONFIG).get("quantization_config")
-        manifest.check_foreign(config, repr(str(path / files.CONFIG)))
+    config = None if manifest.KEY in metadata else files.quantization_config(path)
+    checkpoint = reading.Checkpoint.of(path, tensors, metadata, config)
     slots = slots_of(inner)
-    parts = reading.parts_by_key(
-        inner, slots, tensors, original_names=stored_manifest.original_names
-    )
-    values = _values(slots, parts, path)
+    values = reading.all_values(inner, slots, checkpoint)
 
     unsaved = []
     for name, buffer in list(inner.named_buffers()):
@@ -133,38 +127,26 @@ def load(
         layers.give_state(module, None)
         layers.revert_layer(module)
     _install(slots, values, frozen, device)
-    adopt_packed_layers(inner, stored_manifest, frozen)
+    adopt_packed_layers(inner, checkpoint.manifest, frozen)
     if unsaved:
-        warnings.warn(f"no checkpoint holds {_some(unsaved)}; they are still on meta", stacklevel=2)
+        message = f"no checkpoint holds {reading.some(unsaved)}; they are still on meta"
+        warnings.warn(message, stacklevel=2)
     return model
 
 
 def adopt_packed_layers(model: nn.Module, stored: Manifest, frozen: Frozen) -> None:
     """Make the layers whose weights are packed into packed layers."""
     for name, module in model.named_modules():
-        weights = [w for w in layers.weights_of(module).values() if isinstance(w, MXTensor)]
+        weights = [w for w in layers.weights_of(module).values() if packed_format(w)]
         if weights:
-            format = weights[0].format
-            known = packing_named(model, name, stored.layers) or stored.default_for(format)
+            known = reading.packing_of(model, name, str(packed_format(weights[0])), stored)
             for weight in weights:
                 weight.requires_grad_(False)
-            packing.adopt(module, known.with_format(format), frozen.get(module, ()))
+            packing.adopt(module, known, frozen.get(module, ()))
         elif layers.kind_of(module):
             vars(module)[LEFT_BECAUSE] = "the checkpoint holds it in high precision"
     embedding.unpack_untied(model)
     packing.finish(model)
-
-
-def packing_named(model: nn.Module, name: str, packings: Mapping[str, Packing]) -> Packing | None:
-    """The packing that a manifest gives to the module `name`, or None.
-
-    The name is tried with and without the base model's prefix, since a transformers model with a
-    head reads a checkpoint without one, and the reverse.
-    """
-    name = unwrapped(name)
-    prefix = f"{getattr(model, 'base_model_prefix', '')}."
-    names = name, prefix + name, name.removeprefix(prefix)
-    return next((packings[known] for known in names if known in packings), None)
 
 
 def _compute_buffer(model: nn.Module, name: str, device: torch.device) -> bool:
@@ -180,33 +162,6 @@ def _compute_buffer(model: nn.Module, name: str, device: torch.device) -> bool:
         path = path.rpartition(".")[0]
 
 
-def _values(
-    slots: Mapping[str, Slot], parts: Mapping[str, Mapping[str, Tensor]], path: Path
-) -> dict[int, Tensor]:
-    """The checked new value of each of the model's tensors, by the `id` of the old one.
-
-    Tied tensors have one `id`, so the checkpoint need hold only one of their keys.
-    """
-    given = {id(slots[key].value) for key in parts if key in slots}
-    missing = [key for key, slot in slots.items() if id(slot.value) not in given]
-    extra = [key + suffix for key in parts if key not in slots for suffix in parts[key]]
-    if missing or extra:
-        problems = [f"lacks {_some(missing)}"] if missing else []
-        problems += [f"has {_some(extra)}, unknown to the model"] if extra else []
-        raise ValueError(f"the checkpoint in {str(path)!r} {' and '.join(problems)}")
-    values: dict[int, Tensor] = {}
-    for key, by_suffix in parts.items():
-        value = reading.checked_value(key, slots[key], by_suffix)
-        earlier = values.get(id(slots[key].value))
-        if earlier is not None and not torch.equal(earlier, value):
-            raise ValueError(f"the model ties {key!r} to a tensor that differs in the checkpoint")
-        values[id(slots[key].value)] = value
-    for key, slot in slots.items():
-        if isinstance(values[id(slot.value)], MXTensor) and (reason := reading.obstacle(slot)):
-            raise ValueError(f"{key!r} is packed in the checkpoint, but {reason}")
-    return values
-
-
 def _install(
     slots: dict[str, Slot], values: dict[int, Tensor], frozen: Frozen, device: torch.device
 ) -> None:
@@ -220,7 +175,7 @@ def _install(
     while ties:
         identity, tied = ties.popitem()
         old, new = tied[0].value, values.pop(identity)
-        is_packed, was_packed = isinstance(new, MXTensor), isinstance(old, MXTensor)
+        is_packed, was_packed = bool(packed_format(new)), bool(packed_format(old))
         if not (old.is_meta or is_packed or was_packed or _is_expanded(old)):
             with torch.inference_mode(old.is_inference()):
                 old.detach().copy_(new)
@@ -237,9 +192,3 @@ def _is_expanded(tensor: Tensor) -> bool:
     """Whether several elements are one in memory, so that they can't be given different values."""
     dimensions = zip(tensor.shape, tensor.stride(), strict=True)
     return any(size > 1 and stride == 0 for size, stride in dimensions)
-
-
-def _some(names: Iterable[str]) -> str:
-    """The first name, and a count of the others, for a message."""
-    first, *others = names
-    return f"{first!r} and {len(others)} more" if others else repr(first)

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 from mxtensor import private_api
 from mxtensor.serving import embedding, layout
 from mxtensor.serving.checkpoint import description, manifest
-from mxtensor.serving.layout import INPUT_GLOBAL_SCALE, PLAIN, SCALE
+from mxtensor.serving.layout import INPUT_GLOBAL_SCALE, PLAIN, Part
 from mxtensor.serving.libraries import ModelLibrary, library_of
-from mxtensor.serving.state import PackedState, Packing
+from mxtensor.serving.state import PackedState, Packing, packed_format
 from mxtensor.tensor.classes import MXTensor
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
@@ -70,46 +70,46 @@ def stored_form(model: nn.Module) -> Stored:
     first_keys = {id(slot.value): key for key, slot in reversed(slots.items())}
     of_layers = {key: slot for key, slot in slots.items() if layers.kind_of(slot.module)}
     in_layers = {id(slot.value) for slot in of_layers.values()}
-    by_suffix: dict[str, dict[str, Tensor]] = {}
+    by_part: dict[Part, dict[str, Tensor]] = {}
     for key in reversed(first_keys.values()):
         slot = slots[key]
         # An embedding's table is stored packed only if it is a head's weight too.
         slot = slot if id(slot.value) in in_layers else slot._replace(axis=None)
-        for suffix, part in _parts(key, slot).items():
-            by_suffix.setdefault(suffix, {})[key] = part
+        for part, rows in _parts(key, slot).items():
+            by_part.setdefault(part, {})[key] = rows
     library = library_of(model)
     original_names = False
-    if library and all(_survives_renaming(library, model, parts) for parts in by_suffix.values()):
+    if library and all(_survives_renaming(library, model, *kind) for kind in by_part.items()):
         original_names = True
-        by_suffix = {
-            suffix: library.to_original_names(model, parts) for suffix, parts in by_suffix.items()
-        }
-    tensors = _by_stored_key(by_suffix, slots)
-    packed = {key: slot for key, slot in of_layers.items() if isinstance(slot.value, MXTensor)}
+        by_part = {part: library.to_original_names(model, t) for part, t in by_part.items()}
+    tensors = _by_stored_key(by_part, slots)
+    packed = {key: slot for key, slot in of_layers.items() if packed_format(slot.value)}
     packings = {_module_name(key): _packing(slot) for key, slot in packed.items()}
     our_manifest = manifest.Manifest(packings, original_names=original_names)
     tensors = _input_scales(model, packed, our_manifest) | tensors
     metadata = {"format": "pt", manifest.KEY: json.dumps(our_manifest.shortened().to_dict())}
-    config = _config(model, slots, our_manifest, by_suffix) if packed else None
+    config = _config(model, slots, our_manifest, by_part, tensors) if packed else None
     return Stored(tensors, metadata, config)
 
 
 def _by_stored_key(
-    by_suffix: dict[str, dict[str, Tensor]], slots: dict[str, Slot]
+    by_part: dict[Part, dict[str, Tensor]], slots: dict[str, Slot]
 ) -> dict[str, Tensor]:
     """The tensors as they go into files, after checking that their keys will be read as meant."""
-    meant = sorted((name, suffix) for suffix, parts in by_suffix.items() for name in parts)
-    read_as = layout.split_keys({name + suffix for name, suffix in meant}, slots)
+    meant = [
+        (name, *layout.as_stored(name, part, rows))
+        for part, named in by_part.items()
+        for name, rows in named.items()
+    ]
+    read_as = layout.split_keys({key for _, key, _ in meant}, slots)
     tensors: dict[str, Tensor] = {}
     storages = set()
-    for name, suffix in meant:
-        key = name + suffix
-        if key in tensors or read_as[key] != (name, suffix):
+    for name, key, tensor in sorted(meant, key=lambda stored: stored[:2]):
+        if key in tensors or read_as[key][0] != name:
             raise ValueError(
                 f"the model has a tensor whose name ends as a part of a packed weight's does, so "
                 f"{key!r} would be misread; rename it, or use torch.save for this model"
             )
-        tensor = layout.as_stored(name, suffix, by_suffix[suffix][name])
         # safetensors refuses tensors that overlap, as a buffer that is a view of another does.
         storage = tensor.untyped_storage().data_ptr()
         tensors[key] = tensor.clone() if storage in storages and key in slots else tensor
@@ -136,21 +136,31 @@ def _input_scales(
     }
 
 
-def _survives_renaming(library: ModelLibrary, model: nn.Module, tensors: dict[str, Tensor]) -> bool:
+def _survives_renaming(
+    library: ModelLibrary, model: nn.Module, part: Part, tensors: dict[str, Tensor]
+) -> bool:
     """Whether the tensors come back from their original names with the same names and shapes.
 
     A few families' conversions expect a weight's shape, which a packed weight's parts don't have.
+    Those parts must also keep their rows whole, or their scales could not be read.
     """
     stand_ins = {key: tensor.to("meta") for key, tensor in tensors.items()}
     try:
-        again = library.from_original_names(model, library.to_original_names(model, stand_ins))
+        renamed = library.to_original_names(model, stand_ins)
+        again = library.from_original_names(model, renamed)
     except (RuntimeError, ValueError, KeyError):
+        return False
+    if part != PLAIN and _row_lengths(renamed) != _row_lengths(tensors):
         return False
     return {k: t.shape for k, t in again.items()} == {k: t.shape for k, t in tensors.items()}
 
 
-def _parts(key: str, slot: Slot) -> dict[str, Tensor]:
-    """The tensors that store one slot, by suffix."""
+def _row_lengths(tensors: dict[str, Tensor]) -> set[int]:
+    return {tensor.shape[-1] for tensor in tensors.values()}
+
+
+def _parts(key: str, slot: Slot) -> dict[Part, Tensor]:
+    """The tensors that store one slot, in row form."""
     value = slot.value.detach()
     if value.is_meta and private_api.is_offloaded(slot.module):
         value = private_api.offloaded_tensor(slot.module, slot.name).detach()
@@ -158,9 +168,9 @@ def _parts(key: str, slot: Slot) -> dict[str, Tensor]:
         raise ValueError(f"{key!r} is on the meta device, so it has no values to save")
     if not isinstance(value, QuantizedTensor):
         return {PLAIN: value.cpu()}
-    if not isinstance(value, MXTensor) or value.axis != slot.axis:
+    if not packed_format(value) or value.axis != slot.axis:
         raise TypeError(
-            f"{key!r} is quantized, but not as a layer's weight with MX blocks along its inputs; "
+            f"{key!r} is quantized, but not as a layer's weight with scales along its inputs; "
             "use torch.save for this model"
         )
     return layout.split(value, value.axis)
@@ -169,7 +179,7 @@ def _parts(key: str, slot: Slot) -> dict[str, Tensor]:
 def _packing(slot: Slot) -> Packing:
     """The packing of a packed weight's layer, or its format's default if the layer has another."""
     state = state_of(slot.module)
-    format = getattr(slot.value, "format", "")
+    format = str(packed_format(slot.value))
     if isinstance(state, PackedState) and state.packing.format == format:
         return state.packing
     return Packing(format=format)
@@ -179,7 +189,8 @@ def _config(
     model: nn.Module,
     slots: dict[str, Slot],
     our_manifest: manifest.Manifest,
-    by_suffix: dict[str, dict[str, Tensor]],
+    by_part: dict[Part, dict[str, Tensor]],
+    tensors: dict[str, Tensor],
 ) -> dict[str, Any]:
     """The model's `quantization_config`.
 
@@ -189,19 +200,20 @@ def _config(
     """
     packed: dict[Packing, dict[str, Tensor]] = {}
     plain: dict[str, Tensor] = {}
-    is_standard = all(
-        key.rpartition(".")[2] == "weight" and part.ndim == 2
-        for key, part in by_suffix[SCALE].items()
+    is_standard = not any(key.endswith(layout.BY_ROW) for key in tensors) and all(
+        key.rpartition(".")[2] == "weight" and rows.ndim == 2
+        for part in by_part.keys() - {PLAIN}
+        for key, rows in by_part[part].items()
     )
     for key, (module, name, value, axis) in slots.items():
         is_matrix = axis is not None or (name == "weight" and value.ndim == 2)
         if isinstance(module, nn.Embedding):
             # Serving engines would take a packed table's codes for its values.
-            is_standard &= not isinstance(value, MXTensor)
-        elif isinstance(value, MXTensor):
+            is_standard &= not isinstance(value, QuantizedTensor)
+        elif isinstance(value, QuantizedTensor):
             how = replace(our_manifest.layers[_module_name(key)], input_scale=None)
             packed.setdefault(how, {})[key] = value
-            block = value._packed.scheme.block[1]
+            block = value._packed.scheme.block[1] if isinstance(value, MXTensor) else 1
             is_standard &= axis == value.ndim - 1 and value.shape[-1] % block == 0
         elif is_matrix:
             plain[key] = value
@@ -254,7 +266,7 @@ def _warn_about_nvfp4(values: dict[str, Tensor]) -> None:
             weights.append(weight)
             if weight.ndim == 2 and key.endswith(".weight") and not weight.is_meta:
                 joined = joined_as(_module_name(key))
-                scales.setdefault(joined, set()).add(float(weight.tensor_scale))
+                scales.setdefault(joined, set()).update(weight.tensor_scale.unique().tolist())
     if differing := [name for name, found in scales.items() if len(found) > 1]:
         warnings.warn(
             f"serving engines join {differing[0]!r} with its siblings under one global scale, "
