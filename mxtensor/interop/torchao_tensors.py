@@ -41,7 +41,7 @@ def to_torchao(tensor: QuantizedTensor) -> Tensor:
 
     Raises:
         TypeError: If `tensor` is not quantized.
-        ValueError: If torchao can't hold its format, shape or axis.
+        ValueError: If torchao can't hold its format, shape or axis, or its rows' tensor scales.
 
     Example:
         >>> import torch, mxtensor as mx
@@ -56,6 +56,8 @@ def to_torchao(tensor: QuantizedTensor) -> Tensor:
         raise ValueError(
             f"torchao needs whole blocks, but {packed.length} is no multiple of {block_width}"
         )
+    if packed.has_row_tensor_scales:
+        raise ValueError("torchao has no tensor scale for each row; pass it the dequantize()")
     mx_class, nvfp4_class, float8_class = _torchao_classes()
     if format.is_float8:
         return _export_float8(tensor, float8_class)
@@ -99,7 +101,7 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
 
     Raises:
         TypeError: If `tensor` is of another class.
-        ValueError: If no format here has its blocks, or it has a tensor scale per expert.
+        ValueError: If no format here has its blocks.
 
     Example:
         >>> import torch, mxtensor as mx
@@ -118,11 +120,9 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
     tensor_scale = None
     if isinstance(tensor, nvfp4_class):
         format, outer = FORMATS["nvfp4"], tensor.per_tensor_scale
-        if outer is not None and outer.numel() != 1:
-            raise ValueError("an NVFP4 tensor has one tensor scale, not one per expert; split it")
         tensor_scale = data.new_ones(1, 1, dtype=torch.float32)
         if outer is not None:
-            tensor_scale = tensor_scale * outer.float().view(1, 1)
+            tensor_scale = tensor_scale * outer.float().reshape(-1, 1)
     else:
         names = {element: name for name, element in _TORCHAO_ELEMENTS.items()}
         format = FORMATS[names[tensor.elem_dtype]]
@@ -137,6 +137,9 @@ def from_torchao(tensor: Any) -> QuantizedTensor:
     codes = layouts.pack_bits(codes, 6) if format.element.bits == 6 else codes
     order = axis_last(data.ndim, data.ndim - 2 if transposed else data.ndim - 1)
     rows, length = len(codes), tensor.shape[order[-1]]
+    if tensor_scale is not None and len(tensor_scale) > 1:
+        # Each expert's scale goes to its rows.
+        tensor_scale = tensor_scale.repeat_interleave(rows // len(tensor_scale), 0)
     if tensor.is_swizzled_scales:
         scales = layouts.unswizzle(scales.flatten(), rows, length // block_width)
     scheme = make_scheme(format, (1, block_width), format.scale_modes[0], swizzled=True)

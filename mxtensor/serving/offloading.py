@@ -35,6 +35,10 @@ def in_format_of(like: QuantizedTensor, value: Tensor, name: str) -> Tensor:
 
 def _from_bytes(like: QuantizedTensor, stored: Tensor, name: str) -> Tensor:
     templates = like._packed.tensors()
+    # A checkpoint may bring a tensor scale for each row, where the placeholder has only one.
+    by_row = like._packed.with_row_tensor_scales().tensors()
+    if len(stored) == sum(part.nbytes for part in by_row):
+        templates = by_row
     sizes = [part.nbytes for part in templates]
     if len(stored) != sum(sizes):
         raise ValueError(

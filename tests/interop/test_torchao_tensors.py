@@ -55,6 +55,16 @@ def test_to_torchao_and_back(name, shape):
     assert_same(mx.from_torchao(theirs).dequantize(), ours.dequantize())
 
 
+def test_experts_with_a_tensor_scale_each():
+    stack = varied(3, 8, 32) * torch.tensor([1.0, 40.0, 0.03]).view(3, 1, 1)
+    scales = per_tensor_amax_to_scale(stack.abs().amax((1, 2), keepdim=True))
+    theirs = NVFP4Tensor.to_nvfp4(stack, per_tensor_scale=scales)
+    ours = mx.from_torchao(theirs)
+    assert_same_values(ours, theirs)
+    with pytest.raises(ValueError, match="no tensor scale for each row"):
+        mx.to_torchao(ours)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

@@ -20,6 +20,7 @@ from triton.runtime import interpreter
 from mxtensor.quant_kernels.adamw import kernels as adamw_kernels
 from mxtensor.quant_kernels.append import kernels as append_kernels
 from mxtensor.quant_kernels.cast import reference
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS
 from mxtensor.quant_kernels.loss import kernels as loss_kernels
 from mxtensor.quant_kernels.runtime import device
 from tests.quant_kernels.adamw import cases as adamw_cases
@@ -107,6 +108,9 @@ def casts():
     ):
         packed = check_cast(gpu, matrix, scheme, direction)[-1]
         check_dequantize(gpu, packed, torch.float32, transpose=index % 2 == 1)
+    nvfp4 = reference.quantize(x, PACKED_FORMATS["nvfp4"])
+    by_row = nvfp4._replace(tensor_scale=torch.rand(len(x), 1))
+    check_dequantize(gpu, by_row, torch.float32, transpose=True)
     for matrix in x, overflowed:
         check_cast(gpu, matrix[:40], SCHEMES["nvfp4,1x16,four_or_six,128,swizzled"], "both")
     for prior in (0.0, 3.0):

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import peft
 import pytest
@@ -110,6 +111,31 @@ def test_experts(format, family):
 
 
 @each_format
+@pytest.mark.parametrize("where", ["pretended", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_experts_with_quantized_inputs(format, where, pretend):
+    if where == "pretended":
+        pretend((9, 0))
+    device = "cuda" if where == "cuda" else "cpu"
+    experts = small("mixtral", torch.bfloat16).model.layers[0].mlp.experts.to(device)
+    mx.quantize_weights(experts, format, "float8", filter_fn=every_layer)
+    x = torch.randn(200, 64).to(device, torch.bfloat16)
+    chosen = torch.rand(200, 4).argsort(1)[:, :2]
+    with mx.trace() as log:
+        got = experts(x, chosen.to(device), x.new_ones(200, 2))
+    want = torch.zeros(200, 64)
+    for expert in range(4):
+        first, second = (w[expert].cpu().dequantize(torch.float32) for w in experts.parameters())
+        gate, up = (rounded_input(x, format) @ first.T).chunk(2, 1)
+        output = rounded_input(F.silu(gate) * up, format) @ second.T
+        want += output * (chosen == expert).any(1, keepdim=True)
+    # In bf16, some of the second GEMM's inputs round to the other FP8 neighbour.
+    assert relative_error(got, want) < 2.5e-2
+    if where == "pretended":
+        backends = {event.backend for event in log.events if event.op == "grouped_matmul"}
+        assert backends == {"emulated" if format == "float8_blockwise" else "cublas"}
+
+
+@each_format
 def test_a_tied_head_and_adapters(format):
     model = mx.quantize_weights(small("llama"), format, filter_fn=every_layer)
     assert model.lm_head.weight is model.model.embed_tokens.weight
@@ -171,6 +197,13 @@ def test_compiled_pickled_and_loaded():
         assert_same(other(x), want)
         assert mx.explain(other).layers[0].recipe == "packed float8_blockwise x float8"
     assert type(model.half()[0].weight) is mx.Float8Tensor
+
+
+def test_the_stored_pickle_opens():
+    path = Path(__file__).parents[1] / "compat" / "v2" / "packed.pt"
+    stored = torch.load(path, weights_only=False)
+    assert stored["model"][3].weight.tensor_scale.shape == (32, 1)
+    torch.testing.assert_close(stored["model"](stored["x"]), stored["y"])
 
 
 def test_powers_of_two_and_a_recipe_s_own_scales():

@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import accelerate
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,6 +123,20 @@ def test_a_tied_table_and_its_head():
     assert relative_error(model(TOKENS), want) < 1e-6
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     assert relative_error(compiled(TOKENS), want) < 1e-6
+
+
+def test_it_is_offloaded_in_place_of_a_weight_with_one_scale(tmp_path):
+    weight, values = from_codes(40, 48)
+    with torch.device("meta"):
+        model = mx.quantize_weights(
+            nn.Sequential(nn.Linear(48, 40, bias=False), nn.Identity()), "nvfp4"
+        )
+    torch.save({"0.weight": weight}, tmp_path / "weights.bin")
+    accelerate.load_checkpoint_and_dispatch(
+        model, str(tmp_path / "weights.bin"), {"0": "disk", "1": "cpu"}, offload_folder=tmp_path
+    )
+    x = torch.randn(2, 48)
+    assert relative_error(model(x), x @ values.T) < 1e-6
 
 
 def test_experts_load_run_and_take_an_update_without_rounding_again():
