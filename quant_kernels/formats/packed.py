@@ -193,10 +193,9 @@ class Packed(NamedTuple):
         else:
             scheme = first._row_blocked()
             scales = torch.cat([part.scale_matrix() for part in parts], dim)
+        tensor_scale = None if first.tensor_scale is None else first.tensor_scale.clone()
         if dim == 0 and any(part.has_row_tensor_scales for part in parts):
             tensor_scale = torch.cat([part.with_row_tensor_scales().tensors()[2] for part in parts])
-        else:
-            tensor_scale = None if first.tensor_scale is None else first.tensor_scale.clone()
         return Packed.assemble(torch.cat(codes, dim), scales, tensor_scale, scheme, length)
 
     def _row_blocked(self) -> Scheme:

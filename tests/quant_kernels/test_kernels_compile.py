@@ -48,6 +48,7 @@ def test_cast_and_dequantize_compile(compiled, key):
             x, scheme, rowwise=True, columnwise=True, seed=torch.zeros(1, dtype=torch.int64)
         )
     gpu.dequantize(packed, torch.bfloat16)
+    gpu.dequantize(packed.with_row_tensor_scales(), torch.bfloat16)
     assert {kernel.name for kernel in compiled} >= {"cast_kernel", "dequantize_kernel"}
 
 
