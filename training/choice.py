@@ -11,6 +11,7 @@ from mxtensor import private_api
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
 from mxtensor.training import layers
 from mxtensor.training.layers import unwrapped
+from mxtensor.training.model_parts import TASK_HEAD, parts_to_leave
 from mxtensor.training.recipes import Recipe, listed, quantized_operands
 
 FilterFn = Callable[[nn.Module, str], bool]
@@ -64,7 +65,7 @@ def choose_layers(
         model: The model, which is left unchanged.
         recipes: Recipes by name glob. The first match wins.
         filter_fn: Replaces the default choice, which leaves out heads, routers, adapters and
-            narrow layers.
+            narrow layers; and for packing or training for it, the `parts_to_leave`.
         skip: Globs of the layers to leave out in either case.
         packs: Whether the caller packs weights, and so may take layers that are already packed.
     """
@@ -73,6 +74,7 @@ def choose_layers(
         if layers.kind_of(module):
             names.setdefault(module, []).append(name)
     heads = output_heads(model)
+    parts = parts_to_leave(model)
     attentions = {m.out_proj: m for m in names if isinstance(m, nn.MultiheadAttention)}
     for module, aliases in names.items():
         skipped = first_match(aliases, skip)
@@ -94,6 +96,9 @@ def choose_layers(
                 outcome = "its attention module can't be converted, and would not call it"
             if outcome is None and filter_fn is None:
                 outcome = _default_reason(model, module, aliases, heads, recipes[pattern])
+                if outcome is None and (packs or recipes[pattern].packing):
+                    outcome = parts.get(module)
+                    is_expected = outcome == TASK_HEAD
             if outcome is None:
                 outcome = recipes[pattern]
         yield Choice(module, aliases, outcome, is_expected)

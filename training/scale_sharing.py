@@ -1,55 +1,84 @@
-"""Which layers share an NVFP4 tensor scale once they are packed, and so while they train for it."""
+"""Which layers share an NVFP4 tensor scale once they are packed, and so while they train for it.
 
-from collections.abc import Iterable
+Serving engines join layers that read the same input into one GEMM, which has one format and one
+tensor scale. Such layers are called siblings here.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping
 
 from torch import nn
 
 from mxtensor import private_api
 from mxtensor.training import layers
+from mxtensor.training.shared_inputs import called_on_one_input
 
-# Serving engines join these into one GEMM, under one NVFP4 tensor scale. Each name maps to the
-# first of its group.
-_JOINED = {
-    name: names[0]
-    for names in (
-        ("q_proj", "k_proj", "v_proj"),
-        ("gate_proj", "up_proj"),
-        ("q_a_proj", "kv_a_proj_with_mqa"),
-    )
-    for name in names
-}
-
-
-def joined_as(name: str) -> str:
-    """The name of the first of the layers that a serving engine joins with this one."""
-    parent, dot, leaf = name.rpartition(".")
-    return parent + dot + _JOINED.get(leaf, leaf)
+JOINED_NAMES = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("query", "key", "value"),
+    ("wq", "wk", "wv"),
+    ("to_q", "to_k", "to_v"),
+    ("add_q_proj", "add_k_proj", "add_v_proj"),
+    ("q_a_proj", "kv_a_proj_with_mqa"),
+    ("in_proj_qkv", "in_proj_z"),
+    ("in_proj_b", "in_proj_a"),
+    ("gate_proj", "up_proj"),
+    ("w1", "w3"),
+)
+"""Names that engines join. They are siblings even if their parent's source does not show it."""
 
 
-def batches_of(entries: Iterable[tuple[str, nn.Module, str]]) -> list[list[nn.Module]]:
-    """Layers in batches, given each one's name, the layer and its format.
+def siblings_in(model: nn.Module) -> Iterator[list[nn.Module]]:
+    """Lists of the model's layers that an engine may join. A layer may be in several."""
+    for parent in model.modules():
+        children = private_api.children_of(parent).items()
+        # A layer with an adapter is called through peft's wrapper.
+        inner = {name: getattr(child, "base_layer", child) for name, child in children}
+        linear = {name: child for name, child in inner.items() if _is_linear(child)}
+        if len(linear) > 1:
+            for names in *JOINED_NAMES, *called_on_one_input(type(parent), frozenset(linear)):
+                found = [layer for name, layer in linear.items() if name in names]
+                if len(found) > 1:
+                    yield found
 
-    Those that share a weight are in one batch, and so are those of one format that engines join.
+
+def _is_linear(module: object) -> bool:
+    kind = layers.kind_of(module) if isinstance(module, nn.Module) else None
+    return kind is not None and kind.weight is not None
+
+
+def batches_of(model: nn.Module, formats: Mapping[nn.Module, str]) -> list[list[nn.Module]]:
+    """Some of the model's layers in batches, given each one's format.
+
+    Those that share a weight are in one batch, and so are siblings of one format.
     """
-    # Each batch is listed under the `id` of each of its weights, and under its joined name.
-    batches: dict[object, list[nn.Module]] = {}
-    for name, module, format in entries:
-        keys = [*map(id, layers.weights_of(module).values()), (joined_as(name), format)]
-        batch = next((batches[key] for key in keys if key in batches), [])
-        batch.append(module)
-        batches |= dict.fromkeys(keys, batch)
-    return list({id(batch): batch for batch in batches.values()}.values())
+    links: dict[Hashable, list[nn.Module]] = {}
+    for module in formats:
+        for weight in layers.weights_of(module).values():
+            links.setdefault(id(weight), []).append(module)
+    for number, siblings in enumerate(siblings_in(model)):
+        for module in filter(formats.__contains__, siblings):
+            links.setdefault((number, formats[module]), []).append(module)
+    batch_of = {module: {module} for module in formats}
+    for linked in links.values():
+        merged = set().union(*(batch_of[module] for module in linked))
+        batch_of |= dict.fromkeys(merged, merged)
+    in_order: dict[int, list[nn.Module]] = {}
+    for module, batch in batch_of.items():
+        in_order.setdefault(id(batch), []).append(module)
+    return list(in_order.values())
 
 
 def share_tensor_scales(model: nn.Module) -> None:
     """Tell each layer that trains for NVFP4 weights which weights its tensor scale must cover."""
-    entries, roundings = [], {}
-    for name, module in model.named_modules():
+    roundings = {}
+    for module in model.modules():
         state = layers.training_state_of(module)
         if state and state.rounding and state.rounding.scheme.outer_block is not None:
-            entries.append((name, module, state.rounding.target.format))
             roundings[module] = state.rounding
-    for batch in batches_of(entries):
+    if not roundings:
+        return
+    formats = {module: rounding.target.format for module, rounding in roundings.items()}
+    for batch in batches_of(model, formats):
         slots = [
             (private_api.own_parameters(module), name)
             for module in batch

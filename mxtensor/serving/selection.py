@@ -55,7 +55,7 @@ def choose_batches(
             vars(module)[LEFT_BECAUSE] = reason
     chosen = [choice for choice in choices if not reasons[choice.module]]
     wanted = {c.module: packings[str(first_match(c.names, packings))] for c in chosen}
-    groups = batches_of((c.names[0], c.module, wanted[c.module].format) for c in chosen)
+    groups = batches_of(model, {module: packing.format for module, packing in wanted.items()})
     batches = [Batch(modules, wanted[modules[0]]) for modules in groups]
     by_weight = {
         id(weight): batch

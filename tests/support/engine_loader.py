@@ -8,7 +8,6 @@ The engine parses the config, builds its own class for the model, and fills it w
 loader. Only the choice of GPU kernels is replaced, and nothing is run.
 """
 
-import contextlib
 import importlib
 import os
 import re
@@ -75,7 +74,11 @@ def sglang_loader(store):
     from sglang.srt.model_loader import loader
     from sglang.srt.server_args import ServerArgs
 
-    runtime_context.publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", ranks=runtime_context.SpawnRanks(world_rank=0))
+    runtime_context.publish(
+        ServerArgs(model_path="dummy", device="cpu"),
+        role="scheduler",
+        ranks=runtime_context.SpawnRanks(world_rank=0),
+    )
     distributed.init_distributed_environment(distributed_init_method=store, **ONE_RANK)
     distributed.initialize_model_parallel()
 

@@ -19,7 +19,7 @@ from mxtensor.tensor.classes import MXTensor
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 from mxtensor.training.layers import state_of, unwrapped
-from mxtensor.training.scale_sharing import joined_as
+from mxtensor.training.scale_sharing import siblings_in
 
 
 class Stored(NamedTuple):
@@ -220,7 +220,7 @@ def _config(
     if is_standard and _lacks_input_scales(our_manifest):
         is_standard = False
     if is_standard:
-        _warn_about_nvfp4({key: slot.value for key, slot in slots.items()})
+        _warn_about_nvfp4(model)
     targets = {how: _layer_names(model, weights, our_manifest) for how, weights in packed.items()}
     ignored = _layer_names(model, plain, our_manifest)
     return description.quantization_config(our_manifest, targets, ignored, is_standard=is_standard)
@@ -257,16 +257,20 @@ def _layer_names(
     return list(dict.fromkeys(map(_module_name, [*weights, *stored])))
 
 
-def _warn_about_nvfp4(values: dict[str, Tensor]) -> None:
+def _warn_about_nvfp4(model: nn.Module) -> None:
     """Warn of the two NVFP4 cases that other readers are known to get wrong without a word."""
-    weights = []
-    scales: dict[str, set[float]] = {}
-    for key, weight in values.items():
-        if isinstance(weight, MXTensor) and weight.tensor_scale is not None:
-            weights.append(weight)
-            if weight.ndim == 2 and key.endswith(".weight") and not weight.is_meta:
-                joined = joined_as(_module_name(key))
-                scales.setdefault(joined, set()).update(weight.tensor_scale.unique().tolist())
+    weights = [w for w in model.parameters() if isinstance(w, MXTensor) and w.format == "nvfp4"]
+    known = {id(weight) for weight in weights if not weight.is_meta}
+    names = {module: name for name, module in model.named_modules()}
+    scales = {
+        names[group[0]]: {
+            float(weight.tensor_scale.max())
+            for layer in group
+            for weight in layers.weights_of(layer).values()
+            if id(weight) in known
+        }
+        for group in siblings_in(model)
+    }
     if differing := [name for name, found in scales.items() if len(found) > 1]:
         warnings.warn(
             f"serving engines join {differing[0]!r} with its siblings under one global scale, "
