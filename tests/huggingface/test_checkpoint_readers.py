@@ -20,11 +20,14 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     CompressedTensorsConfig,
+    modeling_utils,
 )
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+from transformers.quantizers import auto
 
 import mxtensor as mx
 from mxtensor.hf import MXConfig
+from mxtensor.serving.state import packed_format
 from tests.support.helpers import assert_same, relative_error
 from tests.support.language_models import (
     assert_same_model,
@@ -35,7 +38,13 @@ from tests.support.language_models import (
     small,
 )
 
-PRESETS = {"mxfp8": "MXFP8A16", "mxfp4": "MXFP4A16", "nvfp4": "NVFP4A16"}
+PRESETS = {
+    "mxfp8": "MXFP8A16",
+    "mxfp4": "MXFP4A16",
+    "nvfp4": "NVFP4A16",
+    "float8_tensorwise": "FP8",
+    "float8_rowwise": "FP8_DYNAMIC",
+}
 
 
 @pytest.fixture
@@ -88,31 +97,59 @@ def test_other_readers_refuse_what_they_cannot_read(family, tmp_path, read_witho
         read_without_us(tmp_path)
 
 
-@pytest.mark.parametrize("format", PRESETS)
-def test_we_read_what_compressed_tensors_writes(format, tmp_path, read_without_us):
-    model, scheme = (
-        small("llama", torch.bfloat16),
-        preset_name_to_scheme(PRESETS[format], ["Linear"]),
-    )
-    target = on_meta(model)
+def wide_llama(width, dtype):
+    config = small("llama").config
+    config.update({"hidden_size": width, "intermediate_size": 128, "head_dim": 64})
+    return AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+
+
+def write_with_compressed_tensors(model, preset, folder):
+    scheme = preset_name_to_scheme(preset, ["Linear"])
     apply_quantization_config(
         model, QuantizationConfig(config_groups={"all": scheme}, ignore=["lm_head"])
     )
     for layer in (m for m in model.modules() if hasattr(m, "weight_scale")):
-        blocks = layer.weight.detach().unflatten(1, (-1, scheme.weights.group_size))
-        whole = generate_gparam(*blocks.aminmax()) if format == "nvfp4" else None
-        layer.weight_scale.data = calculate_qparams(*blocks.aminmax(dim=2), scheme.weights, whole)[
-            0
-        ]
+        blocks = layer.weight.detach().reshape(*layer.weight_scale.shape, -1)
+        whole = generate_gparam(*blocks.aminmax()) if preset.startswith("NVFP4") else None
+        scales, _ = calculate_qparams(*blocks.aminmax(dim=-1), scheme.weights, whole)
+        layer.weight_scale.data = scales
         if whole is not None:
             layer.weight_global_scale.data = whole
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+
+
+@pytest.mark.parametrize("format", PRESETS)
+def test_we_read_what_compressed_tensors_writes(format, tmp_path, read_without_us):
+    model = small("llama", torch.bfloat16)
+    target = on_meta(model)
+    write_with_compressed_tensors(model, PRESETS[format], tmp_path)
     mx.load(target, tmp_path)
-    assert [w.format for w in packed_weights(target).values()] == [format] * 7
+    assert list(map(packed_format, packed_weights(target).values())) == [format] * 7
     assert_same_weights(target, read_without_us(tmp_path), format)
+
+
+@pytest.mark.parametrize("preset", ["W4A16", "FP8_DYNAMIC"])
+def test_the_checkpoints_of_others_load_as_if_we_were_not_there(preset, tmp_path, monkeypatch):
+    write_with_compressed_tensors(wide_llama(128, torch.bfloat16), preset, tmp_path)
+    assert auto.AUTO_QUANTIZATION_CONFIG_MAPPING["compressed-tensors"] is CompressedTensorsConfig
+    beside_us = AutoModelForCausalLM.from_pretrained(tmp_path)
+    monkeypatch.setattr(modeling_utils, "get_hf_quantizer", auto.get_hf_quantizer)
+    alone = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(beside_us.hf_quantizer) is type(alone.hf_quantizer)
+    assert type(beside_us.config.quantization_config) is CompressedTensorsConfig
+    assert beside_us.config.to_dict() == alone.config.to_dict()
+    assert not packed_weights(beside_us)
+    assert_same(logits(beside_us), logits(alone))
+
+
+def test_compressed_tensors_reads_our_squares(tmp_path, read_without_us):
+    model = mx.quantize_weights(wide_llama(256, torch.float32), "float8_blockwise")
+    mx.save(model, tmp_path)
+    assert len(packed_weights(model)) == 7
+    assert_same_weights(model, read_without_us(tmp_path), "float8_blockwise")
 
 
 def test_experts_that_do_not_fit_together_are_refused(tmp_path):
