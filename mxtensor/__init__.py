@@ -11,6 +11,7 @@ from mxtensor.huggingface import registered as _registered  # noqa: F401 (adds l
 from mxtensor.interop import accelerate_adapters as _accelerate  # noqa: F401 (adds an adapter)
 from mxtensor.interop.torchao_tensors import from_torchao, to_torchao
 from mxtensor.quant_kernels.runtime.trace import trace
+from mxtensor.serving import sharding as _sharding  # noqa: F401 (adds an adapter)
 from mxtensor.serving.attention import sdpa as _sdpa  # noqa: F401 (routes SDPA to `attention`)
 from mxtensor.serving.attention.cache import KVCache
 from mxtensor.serving.attention.function import attention

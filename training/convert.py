@@ -213,6 +213,11 @@ def _unfuse(module: nn.Module) -> None:
 def _check_revertible(model: nn.Module, to_revert: Callable[[nn.Module], bool]) -> None:
     """Raise if a converted layer that `to_revert` picks can no longer get its own class back."""
     for name, module in model.named_modules():
+        if layers.is_packed(module) and to_revert(module) and private_api.FSDP_MARK in vars(module):
+            raise ValueError(
+                f"layer {name!r} is packed and sharded, so it can't be unpacked; load the whole "
+                "state dict, or the adapters, into a model that is not sharded"
+            )
         if (
             isinstance(module, layers.HoldsState)
             and to_revert(module)

@@ -82,6 +82,20 @@ def _alias(func: Op, tensor: QuantizedTensor) -> Tensor:
     return view
 
 
+@implements(aten.as_strided.default)
+def _as_strided(
+    func: Op,
+    tensor: QuantizedTensor,
+    size: Sequence[int],
+    stride: Sequence[int],
+    storage_offset: int | None = None,
+) -> Tensor | NotImplementedType:
+    """Only the view that changes nothing stays quantized. FSDP takes it of a gathered weight."""
+    if (tuple(size), tuple(stride)) != (tensor.shape, tensor.stride()) or storage_offset:
+        return NotImplemented
+    return _alias(func, tensor)
+
+
 @implements(aten.permute.default, aten.t.default, aten.transpose.int)
 def _permute(func: Op, tensor: QuantizedTensor, *args: Any) -> Tensor:
     """A permutation moves no data: it only renumbers the dimensions in the stored order."""

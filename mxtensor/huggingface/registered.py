@@ -5,6 +5,7 @@ Importing this adds them to the tables in `training.layers` and `serving.librari
 
 from mxtensor.huggingface import (
     conv1d,
+    expert_lora,
     experts,
     falcon,
     family_experts,
@@ -18,6 +19,7 @@ from mxtensor.huggingface.blocks import fusion
 
 __all__ = [
     "conv1d",
+    "expert_lora",
     "experts",
     "falcon",
     "family_experts",

@@ -159,6 +159,18 @@ def _load_model(original: Original, model: nn.Module, *args: Any, **kwargs: Any)
     return original(stand_in, *args, **kwargs)
 
 
+def _fsdp2_load_full_state_dict(
+    original: Original, accelerator: object, model: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Raise on every rank, where accelerate would send packed bytes to ranks that expect values."""
+    if any(map(layers.is_packed, model.modules())):
+        raise ValueError(
+            "accelerate can't broadcast packed weights from rank 0; load the model on every rank, "
+            "and turn off fsdp_cpu_ram_efficient_loading"
+        )
+    return original(accelerator, model, *args, **kwargs)
+
+
 @functools.cache
 def wrap_accelerate() -> None:
     """Wrap accelerate's functions, if it is installed. It runs once."""
@@ -169,6 +181,7 @@ def wrap_accelerate() -> None:
         _load_state_dict,
         _clean_state_dict_for_safetensors,
         _load_model,
+        _fsdp2_load_full_state_dict,
     ):
         private_api.wrap_accelerate_function(wrapper.__name__.removeprefix("_"), wrapper)
 

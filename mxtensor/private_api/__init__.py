@@ -38,6 +38,7 @@ from mxtensor.private_api.huggingface import (
     with_eager_attention,
     wrap_accelerate_function,
     wrap_choice_of_quantizer,
+    wrap_peft_parameter_lora,
 )
 from mxtensor.private_api.recording import (
     EMPTY_STRIDED,
@@ -84,9 +85,13 @@ from mxtensor.private_api.torch_core import (
     version_of,
 )
 from mxtensor.private_api.torch_distributed import (
+    COLLECTIVE_GATHER_OP,
+    COLLECTIVE_WAIT_OPS,
     FSDP_MARK,
     FSDPGroup,
     FSDPParameter,
+    check_before_scattering,
+    convert_after_gathering,
     fsdp_full_shape,
     fsdp_gathered_dtype,
     fsdp_groups,
@@ -94,6 +99,7 @@ from mxtensor.private_api.torch_distributed import (
     fsdp_users,
     group_named,
     local_shard,
+    replace_before_sharding,
     require_fsdp_mark,
     symmetric_backend,
     symmetric_empty,
@@ -114,6 +120,8 @@ from mxtensor.private_api.unversioned_writes import watch_unversioned_writes
 
 __all__ = [
     "ACCELERATE_INNER_FORWARD",
+    "COLLECTIVE_GATHER_OP",
+    "COLLECTIVE_WAIT_OPS",
     "EMPTY_STRIDED",
     "FSDP_MARK",
     "SAMPLING_LOOP",
@@ -130,7 +138,9 @@ __all__ = [
     "assigned_loss_function",
     "attention_implementation",
     "causal_mask_of",
+    "check_before_scattering",
     "children_of",
+    "convert_after_gathering",
     "current_autograd_node",
     "current_device_index",
     "current_dispatch_mode",
@@ -180,6 +190,7 @@ __all__ = [
     "operators_run",
     "own_parameters",
     "reinterpret_tensor",
+    "replace_before_sharding",
     "require_fsdp_mark",
     "require_quantizer_methods",
     "scaled_grouped_mm",
@@ -204,4 +215,5 @@ __all__ = [
     "wrap_accelerate_function",
     "wrap_choice_of_quantizer",
     "wrap_decoding_loops",
+    "wrap_peft_parameter_lora",
 ]

@@ -1,4 +1,4 @@
-"""Private names of transformers and accelerate. Importing this imports neither."""
+"""Private names of transformers, accelerate and peft. Importing this imports none of them."""
 
 import copy
 import functools
@@ -19,6 +19,7 @@ ACCELERATE_INNER_FORWARD = "_old_forward"
 # The functions of accelerate that are wrapped, and a module that has each.
 _ACCELERATE_HOMES = {
     "clean_state_dict_for_safetensors": "utils.other",
+    "fsdp2_load_full_state_dict": "utils.fsdp_utils",
     "load_checkpoint_in_model": "utils.modeling",
     "load_model": "checkpointing",
     "load_state_dict": "utils.modeling",
@@ -211,3 +212,25 @@ def apply_expert_gate(experts: Any, gate_and_up: Tensor) -> Tensor:
 def apply_post_expert_norm(experts: Any, rows: Tensor, expert_of_row: Tensor) -> Tensor:
     """Normalize the experts' outputs, in the families whose `has_post_expert_norm` is set."""
     return experts._apply_post_expert_norm(rows, expert_of_row)
+
+
+def wrap_peft_parameter_lora(wrapper: Callable[..., Any]) -> None:
+    """Make peft call a module with `target_parameters` inside `wrapper(original, self, adapters)`.
+
+    It does nothing if peft is not imported yet, is wrapped already, or is too old to give an
+    update as its factors.
+    """
+    cls: Any = getattr(sys.modules.get("peft.tuners.lora.layer"), "ParamWrapper", None)
+    if not hasattr(cls, "get_delta_factors"):
+        return
+    require_methods(cls, ["_activate_lora"])
+    original = cls._activate_lora
+    if hasattr(original, "_mx_is_wrapper"):
+        return
+
+    @functools.wraps(original)
+    def activate(self: nn.Module, active_adapters: list[str]) -> Any:
+        return wrapper(original, self, active_adapters)
+
+    vars(activate)["_mx_is_wrapper"] = True
+    cls._activate_lora = activate

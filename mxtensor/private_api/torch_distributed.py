@@ -1,10 +1,15 @@
 """Private names of process groups, DTensor, symmetric memory and FSDP2."""
 
 import datetime
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives  # Defines the ops of COLLECTIVE_WAIT_OPS.
 from torch import Tensor, nn
 
 from mxtensor.private_api.guards import require_mention
@@ -29,6 +34,16 @@ def timeout_of(group: "dist.ProcessGroup", device: torch.device) -> datetime.tim
 def local_shard(tensor: "DTensor") -> Tensor:
     """Return this rank's part of a DTensor itself, where `to_local` would make a view of it."""
     return tensor._local_tensor
+
+
+COLLECTIVE_GATHER_OP = torch.ops._c10d_functional.all_gather_into_tensor
+"""The op by which a DTensor gathers its shards. Its result goes to one of `COLLECTIVE_WAIT_OPS`."""
+
+COLLECTIVE_WAIT_OPS = (
+    torch.ops._c10d_functional.wait_tensor,
+    torch.ops._c10d_functional._wrap_tensor_autograd,
+)
+"""The op that waits for a collective's result, and the one that puts the wait off until its use."""
 
 
 def symmetric_backend(device: torch.device) -> str | None:
@@ -124,3 +139,69 @@ def fsdp_shard(parameter: Any) -> Tensor:
 def fsdp_gathered_dtype(parameter: Any) -> torch.dtype:
     """Return the dtype in which an `FSDPParameter` is gathered, which mixed precision may set."""
     return parameter.param_dtype or parameter._sharded_param_data.dtype
+
+
+def replace_before_sharding(replacement: Callable[[nn.Parameter, bool], nn.Parameter]) -> None:
+    """Make `fully_shard` shard `replacement(parameter, reshards_to_subgroup)` for each parameter.
+
+    The second argument says whether `reshard_after_forward` is a number of ranks.
+    """
+    from torch.distributed.fsdp._fully_shard._fsdp_param import FSDPParam
+
+    original = FSDPParam.__init__
+
+    @functools.wraps(original)
+    def init(
+        self: Any,
+        param: nn.Parameter,
+        module_info: Any,
+        mesh_info: Any,
+        post_forward_mesh_info: Any,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        to_subgroup = post_forward_mesh_info is not None and post_forward_mesh_info != mesh_info
+        param = replacement(param, to_subgroup)
+        original(self, param, module_info, mesh_info, post_forward_mesh_info, *args, **kwargs)
+
+    FSDPParam.__init__ = init  # type: ignore[method-assign]
+
+
+# Whole state dicts of sharded models
+
+
+def check_before_scattering(check: Callable[[dict[str, object]], None]) -> None:
+    """Make `set_model_state_dict(full_state_dict=True)` call `check` before it sends a tensor.
+
+    Every rank calls it, with the model's own entries that are about to be replaced.
+    """
+
+    def wrapper(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        given = inspect.signature(original).bind(*args, **kwargs).arguments
+        keys: Iterable[str] = given.get("keys", given["full_state_dict"])
+        own: Mapping[str, object] = given["local_state_dict"]
+        check({key: own[key] for key in keys if key in own})
+        original(*args, **kwargs)
+
+    _wrap_state_dict_function("_broadcast_tensors", wrapper)
+    _wrap_state_dict_function("_distribute_state_dict", wrapper)
+
+
+def convert_after_gathering(convert: Callable[[object], object]) -> None:
+    """Make `get_model_state_dict(full_state_dict=True)` pass each value through `convert`."""
+
+    def wrapper(original: Callable[..., Any], *args: Any, **kwargs: Any) -> dict[str, object]:
+        return {key: convert(value) for key, value in original(*args, **kwargs).items()}
+
+    _wrap_state_dict_function("_gather_state_dict", wrapper)
+
+
+def _wrap_state_dict_function(name: str, wrapper: Callable[..., object]) -> None:
+    """Route PyTorch's calls of one of its helpers to `wrapper(original, ...)`."""
+    from torch.distributed import _state_dict_utils
+
+    original = getattr(_state_dict_utils, name)
+    # The second imports the helpers by name, so it gets the wrapper if it is imported later.
+    for module in _state_dict_utils, sys.modules.get("torch.distributed.checkpoint.state_dict"):
+        if getattr(module, name, None) is original:
+            setattr(module, name, functools.partial(wrapper, original))

@@ -1,4 +1,4 @@
-"""A quantized tensor as one run of bytes, for the libraries that offload only plain tensors.
+"""A quantized tensor as one run of bytes, for the libraries that move only plain tensors.
 
 The bytes don't describe themselves: the tensor's placeholder on the meta device does.
 """
@@ -6,12 +6,21 @@ The bytes don't describe themselves: the tensor's placeholder on the meta device
 import torch
 from torch import Tensor
 
+from mxtensor.quant_kernels.formats.packed import Packed
+from mxtensor.quant_kernels.formats.scheme import round_up
 from mxtensor.tensor.quantized import QuantizedTensor
+
+_ALIGNMENT = 16
+"""The bytes to which kernels need each part to be aligned."""
 
 
 def as_bytes(tensor: QuantizedTensor) -> Tensor:
     """The tensor's codes and scales, one after the other, as a vector of uint8."""
-    return torch.cat([part.flatten().view(torch.uint8) for part in tensor._packed.tensors()])
+    packed, runs = tensor._packed, []
+    for part, length in zip(packed.tensors(), _run_lengths(packed), strict=True):
+        run = part.flatten().view(torch.uint8)
+        runs += [run, run.new_zeros(length - len(run))]
+    return torch.cat(runs)
 
 
 def in_format_of(like: QuantizedTensor, value: Tensor, name: str) -> Tensor:
@@ -34,20 +43,31 @@ def in_format_of(like: QuantizedTensor, value: Tensor, name: str) -> Tensor:
 
 
 def _from_bytes(like: QuantizedTensor, stored: Tensor, name: str) -> Tensor:
-    templates = like._packed.tensors()
     # A checkpoint may bring a tensor scale for each row, where the placeholder has only one.
-    by_row = like._packed.with_row_tensor_scales().tensors()
-    if len(stored) == sum(part.nbytes for part in by_row):
-        templates = by_row
-    sizes = [part.nbytes for part in templates]
-    if len(stored) != sum(sizes):
+    by_row = like._packed.with_row_tensor_scales()
+    template = by_row if len(stored) == sum(_run_lengths(by_row)) else like._packed
+    size = sum(_run_lengths(template))
+    if len(stored) != size:
         raise ValueError(
-            f"{name!r} takes {sum(sizes)} bytes in {like.format}, but its offloaded copy has "
+            f"{name!r} takes {size} bytes in {like.format}, but its offloaded copy has "
             f"{len(stored)}; offload to an empty folder"
         )
-    # Copied, since kernels need each part to be aligned.
-    parts = [
-        run.clone().view(template.dtype).view(template.shape)
-        for run, template in zip(stored.split(sizes), templates, strict=True)
-    ]
+    # Copied, since a mapped file need not be aligned.
+    parts = [part.clone() for part in parts_in(stored, template)]
     return like._with_parts(parts, like.shape, like.dtype)
+
+
+def parts_in(stored: Tensor, template: Packed) -> list[Tensor]:
+    """The codes and scales in a result of `as_bytes`, as views. More bytes may follow them."""
+    lengths = _run_lengths(template)
+    runs = stored[: sum(lengths)].split(lengths)
+    return [
+        run[: part.nbytes].view(part.dtype).view(part.shape)
+        for run, part in zip(runs, template.tensors(), strict=True)
+    ]
+
+
+def _run_lengths(packed: Packed) -> list[int]:
+    """The bytes of each part, with the padding that aligns the next."""
+    *leading, last = (part.nbytes for part in packed.tensors())
+    return [*(round_up(size, _ALIGNMENT) for size in leading), last]

@@ -14,6 +14,7 @@ from mxtensor.serving.calibration.samples import Calibration
 from mxtensor.serving.libraries import library_of
 from mxtensor.serving.selection import choose_batches
 from mxtensor.serving.state import Batch, PackedState, Packing, frozen_weights
+from mxtensor.serving.weight_shard import placeholder_of
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 from mxtensor.training.choice import (
@@ -202,6 +203,6 @@ def stored_bytes(tensors: Iterable[Tensor]) -> int:
     """The bytes that tensors take, counting a quantized one as its codes and scales."""
     return sum(
         part.nbytes
-        for tensor in tensors
+        for tensor in map(placeholder_of, tensors)
         for part in (tensor._packed.tensors() if isinstance(tensor, QuantizedTensor) else [tensor])
     )

@@ -119,7 +119,9 @@ def obstacle(module: nn.Module) -> str | None:
     if kind is None or kind.forward is None:
         return "the fuser has no packed route"
     weights = layers.weights_of(module).values()
-    if swap.is_rewrapped(module) or any(isinstance(weight, DTensor) for weight in weights):
+    # FSDP's mark also covers a weight that is gathered for now.
+    is_wrapped = swap.is_rewrapped(module) or private_api.FSDP_MARK in vars(module)
+    if is_wrapped or any(isinstance(weight, DTensor) for weight in weights):
         return "it is sharded"
     if not all(isinstance(weight, nn.Parameter) for weight in weights):
         return "its weight is computed from other parameters"

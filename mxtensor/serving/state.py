@@ -231,7 +231,7 @@ class PackedState:
         if not torch.compiler.is_compiling():
             self.has_run = True
             warnings.warn(
-                "a packed layer was given a dequantized weight, as by peft's target_parameters; "
+                "a packed layer was given a dequantized weight, as by a parametrization; "
                 "it runs in high precision, and backward holds that copy",
                 stacklevel=1,
             )
@@ -263,6 +263,8 @@ def _set_requires_grad(
     on_freeze = tensor._writes.on_freeze
     if on_freeze and not requires_grad and isinstance(tensor, nn.Parameter):
         on_freeze()
+        # peft freezes the model that it adapts, and may have been imported since the packing.
+        libraries.install_adapters()
     return func(tensor, requires_grad)
 
 

@@ -335,11 +335,18 @@ class _StraightThrough(torch.autograd.Function):
 def _torch_dispatch(
     cls: type, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
 ) -> Any:
+    return run_op(_dispatch, func, types, args, kwargs or {})
+
+
+def run_op(
+    dispatch: Handler, func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    """Call a wrapper subclass's `dispatch`, such that it can make views under inference mode."""
     if func.is_view and torch.is_inference_mode_enabled() and not args[0].is_inference():
         # A view shares its base's version counter, which an inference tensor can't hold.
         with torch.inference_mode(False), private_api.dispatch_below_autograd():
-            return _dispatch(func, types, args, kwargs or {})
-    return _dispatch(func, types, args, kwargs or {})
+            return dispatch(func, types, args, kwargs)
+    return dispatch(func, types, args, kwargs)
 
 
 WrapperTensor.__torch_dispatch__ = classmethod(_torch_dispatch)  # type: ignore[assignment]

@@ -13,6 +13,7 @@ from mxtensor.huggingface.capture import marking
 from mxtensor.quant_kernels.runtime.device import device_facts
 from mxtensor.serving.routes import route_for
 from mxtensor.serving.state import PackedState
+from mxtensor.serving.weight_shard import placeholder_of
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.tools import speed
 from mxtensor.training import layers
@@ -234,12 +235,13 @@ def _packed(
     """The report of a layer with a packed weight. It adds to the `reasons` found so far."""
     weight = next(iter(layers.weights_of(module).values()))
     requested = selection.request.backend
-    if not isinstance(weight, QuantizedTensor):
+    packed = placeholder_of(weight)
+    if not isinstance(packed, QuantizedTensor):
         reason = "its packed weight has been replaced by a plain one"
         return LayerReport(name=name, recipe=None, folded=False, backends={}, reason=reason)
     routes = {
         tokens: route_for(
-            weight._packed,
+            packed._packed,
             tokens,
             weight.device,
             weight.dtype,
@@ -253,6 +255,8 @@ def _packed(
     if state.packing.activations and not state.packing.casts_input:
         reasons.append("its inputs are rounded to 4 bits, then multiplied as plain values")
     reasons.append(routes[1].reason)
+    if packed is not weight:
+        reasons.append("FSDP shards and gathers its weight packed")
     unit = "tokens an expert" if grouped else "tokens"
     for (tokens, before), (_, after) in itertools.pairwise(routes.items()):
         if (after.backend, after.folds) != (before.backend, before.folds):

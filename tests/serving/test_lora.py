@@ -1,6 +1,7 @@
 """peft's LoRA on packed models, and on models converted for training."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -9,6 +10,7 @@ import torch
 import mxtensor as mx
 from tests.support.helpers import assert_same, matmuls, relative_error
 from tests.support.language_models import TOKENS, dequantized, logits, packed_weights, small
+from tests.support.live_tensors import new_tensors
 
 
 def with_lora(model, rank=4):
@@ -72,9 +74,67 @@ def test_packing_after_lora_leaves_the_adapters_trainable():
     assert_same(train(mx.quantize_weights(with_lora(model, 32), "mxfp4"), 3), train(first, 3))
 
 
-def test_adapters_on_experts_train_and_say_what_they_cost():
-    adapted = with_lora(mx.quantize_weights(small("mixtral"), "mxfp4"))
-    with pytest.warns(UserWarning, match="given a dequantized weight"):
+def on_experts(model, *names):
+    """The model with adapters of these names on its experts, all active, and none of them zero."""
+    torch.manual_seed(1)
+    targets = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
+    model = peft.get_peft_model(model, peft.LoraConfig(r=3, **targets), names[0])
+    for name in names[1:]:
+        model.add_adapter(name, peft.LoraConfig(r=5, **targets))
+    model.base_model.set_adapter(list(names))
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.02)
+    return model
+
+
+def adapter_grads(model):
+    model(TOKENS, labels=TOKENS).loss.backward()
+    return {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+
+
+@pytest.mark.filterwarnings("error:a packed layer was given")
+@pytest.mark.parametrize(
+    ("family", "format", "names"),
+    [("mixtral", "nvfp4", ["one"]), ("gpt_oss", "mxfp4", ["one", "two"])],
+)
+def test_adapters_on_packed_experts_equal_pefts_own_on_dequantized_ones(family, format, names):
+    model = mx.quantize_weights(small(family), format)
+    before = logits(model)
+    twin = on_experts(mx.convert_from_mx(copy.deepcopy(model)), *names)
+    adapted = on_experts(model, *names)
+    assert relative_error(logits(adapted), logits(twin)) < 1e-5
+    assert relative_error(logits(adapted), before) > 1e-3
+    want = adapter_grads(twin)
+    assert len(want) == 4 * len(names)
+    torch.testing.assert_close(adapter_grads(adapted), want, rtol=1e-3, atol=1e-6)
+    with adapted.disable_adapter():
+        assert_same(logits(adapted), before)
+
+
+def test_adapters_on_packed_experts_hold_no_dequantized_copy():
+    def held_for_backward(model):
+        """How many plain tensors as large as a stack of experts outlive the forward pass."""
+        # The hooks give each tensor that autograd saves a Python object.
+        hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda t: t)
+        with new_tensors() as alive, hooks:
+            loss = model(TOKENS, labels=TOKENS).loss
+            sizes = [tensor.numel() for tensor in alive() if tensor.is_floating_point()]
+        loss.backward()
+        return sum(size >= 4 * 64 * 96 for size in sizes)
+
+    assert held_for_backward(on_experts(small("mixtral"), "one")) > 0
+    packed_first = on_experts(mx.quantize_weights(small("mixtral"), "mxfp4"), "one")
+    assert held_for_backward(packed_first) == 0
+
+
+def test_peft_is_wrapped_even_if_it_is_imported_after_the_packing(monkeypatch):
+    model = mx.quantize_weights(small("mixtral"), "mxfp4")
+    wrapper = peft.tuners.lora.layer.ParamWrapper
+    monkeypatch.setattr(wrapper, "_activate_lora", wrapper._activate_lora.__wrapped__)
+    adapted = on_experts(model, "one")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "a packed layer was given")
         assert train(adapted, 2).diff() < 0
 
 

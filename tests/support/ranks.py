@@ -20,6 +20,7 @@ _START = "spawn" if torch.cuda.is_available() else "forkserver"
 multiprocessing.set_forkserver_preload(
     [
         "mxtensor",
+        "peft",
         "pytest",
         "torch._inductor.compile_fx",
         "torch.distributed.checkpoint",

@@ -104,7 +104,10 @@ def obstacle(modules: Sequence[Any], names: Sequence[str]) -> str | None:
                 return f"{name} has a sharded weight"
             setups.append((state.recipe_json, linear.training))
         elif state is not None and state.is_packed:
-            if torch.compiler.is_compiling() or not state.is_frozen(kind.weight(linear)):
+            is_sharded = awaits_gather(linear, private_api.own_parameters(linear).get("weight"))
+            if torch.compiler.is_compiling() or not (
+                is_sharded or state.is_frozen(kind.weight(linear))
+            ):
                 return f"{name} is packed, and being compiled or given another weight"
             setups.append(("packed", False))
         else:
