@@ -23,6 +23,7 @@ from mxtensor.training import layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
+    from transformers.core_model_loading import WeightConverter
 
 _FOOTPRINT = "get_memory_footprint"
 
@@ -75,6 +76,9 @@ class Transformers:
                 _check_number(key, expected=len(pending[target].collected_tensors.get(pattern, ())))
             pending[target].add_tensor(target, key, pattern, tensors[key])  # type: ignore[arg-type]
         for target, converter in pending.items():
+            if (stack := _stack_joined_experts(converter)) is not None:
+                renamed[target] = stack
+                continue
             try:
                 renamed |= converter.convert(target, model=model, config=model.config)
             except (RuntimeError, ValueError, KeyError) as error:
@@ -142,6 +146,27 @@ class MemoryFootprint:
             raise ReferenceError("the model has been freed; keep it in a variable to measure it")
         buffers = model.buffers() if return_buffers else ()
         return stored_bytes([*model.parameters(), *buffers])
+
+
+def _stack_joined_experts(converter: "WeightConverter") -> Tensor | None:
+    """What a converter gives if it stacks experts and joins their gate and up; otherwise None.
+
+    transformers copies every byte for each of those two steps, and this does both in one.
+    """
+    from transformers.core_model_loading import Concatenate, MergeModulelist
+
+    steps = [(type(step), getattr(step, "dim", None)) for step in converter.operations]
+    if steps != [(MergeModulelist, 0), (Concatenate, 1)]:
+        return None
+    projections: list[Any] = [
+        converter.collected_tensors.get(p, []) for p in converter.source_patterns
+    ]
+    counts = {len(experts) for experts in projections}
+    shapes = {tensor.shape for experts in projections for tensor in experts}
+    if len(counts) > 1 or len(shapes) > 1:
+        return None
+    in_order = [tensor for expert in zip(*projections, strict=True) for tensor in expert]
+    return torch.cat(in_order).unflatten(0, (counts.pop(), -1))
 
 
 def _check_number(key: str, expected: int) -> None:

@@ -16,6 +16,7 @@ from mxtensor.serving.checkpoint.manifest import Manifest
 from mxtensor.serving.checkpoint.stored import Slot, slots_of, stored_form
 from mxtensor.serving.libraries import library_of
 from mxtensor.serving.state import frozen_weights, packed_format
+from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 from mxtensor.training.convert import LEFT_BECAUSE, Model
 from mxtensor.training.layers import check_model, unwrapped
@@ -165,7 +166,7 @@ def _compute_buffer(model: nn.Module, name: str, device: torch.device) -> bool:
 def _install(
     slots: dict[str, Slot], values: dict[int, Tensor], frozen: Frozen, device: torch.device
 ) -> None:
-    """Put copies of the values into the model, so that nothing stays mapped from a file.
+    """Put the values into the model, with nothing left mapped from a file.
 
     It empties `slots` and `values` as it goes, so that each old tensor is freed in turn.
     """
@@ -180,12 +181,23 @@ def _install(
             with torch.inference_mode(old.is_inference()):
                 old.detach().copy_(new)
             continue
-        new = new.to(device if old.is_meta else old.device, old.dtype, copy=True)
+        new = _unmapped(new.to(device if old.is_meta else old.device, old.dtype))
         if isinstance(old, nn.Parameter):
             is_thawed = was_packed and tied[0].name not in frozen[tied[0].module]
             new = nn.Parameter(new, (old.requires_grad or is_thawed) and not is_packed)
         for slot in tied:
             setattr(slot.module, slot.name, new)
+
+
+def _unmapped(value: Tensor) -> Tensor:
+    """`value` in memory of its own. What was made while reading, as by stacking, isn't copied."""
+    if isinstance(value, QuantizedTensor):
+        parts = [_unmapped(part) for part in value._packed.tensors()]
+        return value._with_parts(parts, value.shape, value.dtype)
+    storage = value.untyped_storage()
+    # The storage of a mapped file can't be resized.
+    is_whole = storage.resizable() and storage.nbytes() == value.nbytes
+    return value.detach() if is_whole else value.clone()
 
 
 def _is_expanded(tensor: Tensor) -> bool:
