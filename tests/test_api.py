@@ -207,7 +207,7 @@ mx.Routing(experts, num_experts, weights=None)
   combine(y)
   counts
   dispatch(x)
-mx.save(model, folder, *, max_shard_bytes=5000000000)
+mx.save(model, folder, *, max_shard_bytes=5000000000, engine=None)
 mx.scaling_state(model)
 mx.to_float8(x, dtype=torch.float8_e4m3fn, *, granularity='tensor', axis=-1, rounding='nearest')
 mx.to_mx(x, format='mxfp8', *, axis=-1, scale_mode='rceil', swizzle=True, block=None, rounding='nearest')
@@ -305,15 +305,16 @@ quantize MODEL
 quantize --text
 quantize --tokens
 quantize OUT
-quantize --format mxfp8 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4
-quantize --activations mxfp8 mxfp4 nvfp4
+quantize --format mxfp8 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4 float8_tensorwise float8_rowwise float8_blockwise
+quantize --activations mxfp8 mxfp4 nvfp4 float8
 quantize --skip
 quantize --calibrate
 quantize --bits
+quantize --engine vllm sglang
 quantize --device cpu cuda
 generate MODEL
 generate PROMPT
-generate --format mxfp8 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4
+generate --format mxfp8 mxfp8_e5m2 mxfp6_e2m3 mxfp6_e3m2 mxfp4 mxint8 nvfp4 float8_tensorwise float8_rowwise float8_blockwise
 generate --tokens
 generate --device cpu cuda""",
     )

@@ -43,7 +43,14 @@ class Transformers:
         # Use the family's conversions, not those that happened to load this model.
         unloaded = copy.copy(model)
         private_api.set_weight_conversions(unloaded, None)
-        return revert_weight_conversion(unloaded, dict(tensors))
+        # Older versions drop the last dimension of a stack of columns, such as experts' scales.
+        columns = {key: t for key, t in tensors.items() if t.ndim == 3 and t.shape[-1] == 1}
+        others = {key: t for key, t in tensors.items() if key not in columns}
+        renamed = revert_weight_conversion(unloaded, others) if others else {}
+        if columns:
+            for key, tensor in revert_weight_conversion(unloaded, columns).items():
+                renamed[key] = tensor[:, None] if tensor.ndim == 1 else tensor
+        return renamed
 
     def from_original_names(
         self, model: "PreTrainedModel", tensors: Mapping[str, Tensor]

@@ -79,6 +79,7 @@ def sglang_loader(store):
         role="scheduler",
         ranks=runtime_context.SpawnRanks(world_rank=0),
     )
+    runtime_context.override_platform(is_blackwell=True).install()
     distributed.init_distributed_environment(distributed_init_method=store, **ONE_RANK)
     distributed.initialize_model_parallel()
 

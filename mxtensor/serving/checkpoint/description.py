@@ -7,7 +7,7 @@ from mxtensor.quant_kernels.formats.table import MX_FORMATS
 from mxtensor.serving.checkpoint.manifest import COMPRESSED_TENSORS, KEY, Manifest
 from mxtensor.serving.state import Packing
 
-_THEIR_FORMATS = {
+THEIR_FORMATS = {
     "mxfp8": "mxfp8-quantized",
     "mxfp4": "mxfp4-pack-quantized",
     "nvfp4": "nvfp4-pack-quantized",
@@ -32,6 +32,7 @@ def quantization_config(
     packed: Mapping[Packing, list[str]],
     ignored: Collection[str],
     *,
+    heads: Collection[str],
     is_standard: bool,
 ) -> dict[str, Any]:
     """The `quantization_config` of a checkpoint, in the form of compressed-tensors.
@@ -40,16 +41,19 @@ def quantization_config(
         manifest: Our own record, which goes under `KEY`.
         packed: The names of the layers that have each packing.
         ignored: The names of the layers in high precision.
+        heads: The names of the output heads, which engines don't count as "Linear".
         is_standard: Whether compressed-tensors can describe the model. If not, the config gets a
-            format that other readers refuse.
+            format and a type of weights that other readers refuse.
     """
     groups = {}
     for number, (packing, names) in enumerate(packed.items()):
         weights, activations = _weights_and_inputs(packing)
+        every_layer = ["Linear", *(name for name in names if name in heads)]
         groups[f"group_{number}"] = {
-            "targets": ["Linear"] if len(packed) == 1 else names,
-            "format": _THEIR_FORMATS.get(packing.format, KEY) if is_standard else KEY,
-            "weights": weights,
+            "targets": every_layer if len(packed) == 1 else names,
+            "format": THEIR_FORMATS[packing.format] if is_standard else KEY,
+            # Engines go by the weights' description, whatever the format says.
+            "weights": weights if is_standard else weights | {"type": KEY},
             "input_activations": activations,
         }
     formats = {group["format"] for group in groups.values()}
@@ -61,6 +65,11 @@ def quantization_config(
         "ignore": sorted(ignored),
         KEY: manifest.to_dict(),
     }
+
+
+def is_standard(config: Mapping[str, Any]) -> bool:
+    """Whether other readers take a config that `quantization_config` made."""
+    return bool(config["format"] != KEY)
 
 
 def _weights_and_inputs(packing: Packing) -> tuple[dict[str, Any], dict[str, Any] | None]:

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from mxtensor import private_api
 from mxtensor.serving import embedding, packing
+from mxtensor.serving.checkpoint import export, manifest, reading
 from mxtensor.serving.checkpoint import folder as files
-from mxtensor.serving.checkpoint import manifest, reading
 from mxtensor.serving.checkpoint.manifest import Manifest
-from mxtensor.serving.checkpoint.stored import Slot, slots_of, stored_form
+from mxtensor.serving.checkpoint.stored import Slot, packings_of, slots_of, stored_form
 from mxtensor.serving.libraries import library_of
 from mxtensor.serving.state import frozen_weights, packed_format
 from mxtensor.tensor.quantized import QuantizedTensor
@@ -26,7 +26,11 @@ Frozen = Mapping[nn.Module, set[str]]
 
 
 def save(
-    model: nn.Module, folder: str | os.PathLike[str], *, max_shard_bytes: int = 5 * 10**9
+    model: nn.Module,
+    folder: str | os.PathLike[str],
+    *,
+    max_shard_bytes: int = 5 * 10**9,
+    engine: str | None = None,
 ) -> None:
     """Write a model as safetensors files and a `config.json`, with packed weights as they are.
 
@@ -36,13 +40,15 @@ def save(
         model: Any module, packed or not.
         folder: Where to write. It is made if it does not exist.
         max_shard_bytes: The most bytes of tensors in one file. A larger weight gets its own file.
+        engine: "vllm" or "sglang", to write the config as that serving engine needs it, and to
+            write nothing if the engine would refuse or misread the model.
 
     Raises:
         TypeError: If `model` is not a module, or has a tensor that is sharded, or that is
             quantized but is not a layer's packed weight.
         ValueError: If a tensor is on the meta device, a transformers model has adapters, a
-            packed layer has a tensor of its own with a name such as `weight_scale`, or
-            `max_shard_bytes` is not a positive int.
+            packed layer has a tensor of its own with a name such as `weight_scale`,
+            `max_shard_bytes` is not a positive int, or `engine` is unknown or can't serve it.
         OSError: If the files can't be written.
 
     Example:
@@ -60,7 +66,11 @@ def save(
     if private_api.has_peft_adapters(inner):
         raise ValueError("the model has adapters; save them with save_pretrained, or merge them")
     path = Path(folder)
+    if engine is not None:
+        export.check_packed(inner, packings_of(slots_of(inner)), export.engine_named(engine))
     tensors, metadata, quantization = stored_form(inner)
+    if engine is not None and quantization:
+        quantization = export.config_for(export.engine_named(engine), inner, quantization)
     if library := library_of(inner):
         documents = library.config_files(inner)
     else:

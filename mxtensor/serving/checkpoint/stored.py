@@ -2,7 +2,6 @@
 
 import json
 import warnings
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -11,15 +10,14 @@ from torch.distributed.tensor import DTensor
 
 from mxtensor import private_api
 from mxtensor.serving import embedding, layout
-from mxtensor.serving.checkpoint import description, manifest
+from mxtensor.serving.checkpoint import description, manifest, standard
 from mxtensor.serving.layout import INPUT_GLOBAL_SCALE, PLAIN, Part
 from mxtensor.serving.libraries import ModelLibrary, library_of
 from mxtensor.serving.state import PackedState, Packing, packed_format
-from mxtensor.tensor.classes import MXTensor
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
+from mxtensor.training.choice import output_heads
 from mxtensor.training.layers import state_of, unwrapped
-from mxtensor.training.scale_sharing import siblings_in
 
 
 class Stored(NamedTuple):
@@ -63,6 +61,12 @@ def slots_of(model: nn.Module) -> dict[str, Slot]:
     return slots
 
 
+def packings_of(slots: dict[str, Slot]) -> dict[nn.Module, Packing]:
+    """The packing of each layer that has a packed weight among the slots."""
+    of_layers = (slot for slot in slots.values() if layers.kind_of(slot.module))
+    return {slot.module: _packing(slot) for slot in of_layers if packed_format(slot.value)}
+
+
 def stored_form(model: nn.Module) -> Stored:
     """What a checkpoint of this model holds, with its tensors on the CPU."""
     slots = slots_of(model)
@@ -88,7 +92,7 @@ def stored_form(model: nn.Module) -> Stored:
     our_manifest = manifest.Manifest(packings, original_names=original_names)
     tensors = _input_scales(model, packed, our_manifest) | tensors
     metadata = {"format": "pt", manifest.KEY: json.dumps(our_manifest.shortened().to_dict())}
-    config = _config(model, slots, our_manifest, by_part, tensors) if packed else None
+    config = _config(model, slots, our_manifest, tensors) if packed else None
     return Stored(tensors, metadata, config)
 
 
@@ -189,55 +193,38 @@ def _config(
     model: nn.Module,
     slots: dict[str, Slot],
     our_manifest: manifest.Manifest,
-    by_part: dict[Part, dict[str, Tensor]],
     tensors: dict[str, Tensor],
 ) -> dict[str, Any]:
-    """The model's `quantization_config`.
-
-    A model is standard if compressed-tensors can describe it: every packed weight is stored as a
-    matrix named `weight`, with whole blocks along its rows, and no embedding is packed. NVFP4
-    inputs must also have a fixed scale.
-    """
+    """The model's `quantization_config`."""
     packed: dict[Packing, dict[str, Tensor]] = {}
     plain: dict[str, Tensor] = {}
-    is_standard = not any(key.endswith(layout.BY_ROW) for key in tensors) and all(
-        key.rpartition(".")[2] == "weight" and rows.ndim == 2
-        for part in by_part.keys() - {PLAIN}
-        for key, rows in by_part[part].items()
-    )
     for key, (module, name, value, axis) in slots.items():
-        is_matrix = axis is not None or (name == "weight" and value.ndim == 2)
         if isinstance(module, nn.Embedding):
-            # Serving engines would take a packed table's codes for its values.
-            is_standard &= not isinstance(value, QuantizedTensor)
-        elif isinstance(value, QuantizedTensor):
-            how = replace(our_manifest.layers[_module_name(key)], input_scale=None)
+            continue
+        if isinstance(value, QuantizedTensor):
+            how = standard.described(our_manifest.layers[_module_name(key)])
             packed.setdefault(how, {})[key] = value
-            block = value._packed.scheme.block[1] if isinstance(value, MXTensor) else 1
-            is_standard &= axis == value.ndim - 1 and value.shape[-1] % block == 0
-        elif is_matrix:
+        elif axis is not None or (name == "weight" and value.ndim == 2):
             plain[key] = value
-    if is_standard and _lacks_input_scales(our_manifest):
+    packings = packings_of(slots)
+    is_standard = not (
+        any(key.endswith(layout.BY_ROW) for key in tensors)
+        or standard.obstacle(model, packings, original_names=our_manifest.original_names)
+    )
+    if is_standard and (problem := standard.missing_input_scale(model, packings)):
+        warnings.warn(problem, stacklevel=4)
         is_standard = False
     if is_standard:
-        _warn_about_nvfp4(model)
-    targets = {how: _layer_names(model, weights, our_manifest) for how, weights in packed.items()}
-    ignored = _layer_names(model, plain, our_manifest)
-    return description.quantization_config(our_manifest, targets, ignored, is_standard=is_standard)
-
-
-def _lacks_input_scales(our_manifest: manifest.Manifest) -> bool:
-    """Whether a layer finds its NVFP4 inputs' tensor scale at run time. If one does, warn."""
-    for name, how in our_manifest.layers.items():
-        if how.activations == "nvfp4" and how.input_scale is None:
-            warnings.warn(
-                f"layer {name!r} has no fixed scale for its NVFP4 inputs, so only mxtensor can "
-                "read this checkpoint; to export it, pack it with calibration=, or first run it "
-                "under Recipe.qat on typical inputs",
-                stacklevel=5,
-            )
-            return True
-    return False
+        _warn_about_nvfp4(model, packings)
+    heads = output_heads(model)
+    of_heads = {key: slot.value for key, slot in slots.items() if slot.module in heads}
+    return description.quantization_config(
+        our_manifest,
+        {how: _layer_names(model, weights, our_manifest) for how, weights in packed.items()},
+        _layer_names(model, plain, our_manifest),
+        heads=_layer_names(model, of_heads, our_manifest),
+        is_standard=is_standard,
+    )
 
 
 def _layer_names(
@@ -257,27 +244,12 @@ def _layer_names(
     return list(dict.fromkeys(map(_module_name, [*weights, *stored])))
 
 
-def _warn_about_nvfp4(model: nn.Module) -> None:
+def _warn_about_nvfp4(model: nn.Module, packings: standard.Packings) -> None:
     """Warn of the two NVFP4 cases that other readers are known to get wrong without a word."""
-    weights = [w for w in model.parameters() if isinstance(w, MXTensor) and w.format == "nvfp4"]
-    known = {id(weight) for weight in weights if not weight.is_meta}
-    names = {module: name for name, module in model.named_modules()}
-    scales = {
-        names[group[0]]: {
-            float(weight.tensor_scale.max())
-            for layer in group
-            for weight in layers.weights_of(layer).values()
-            if id(weight) in known
-        }
-        for group in siblings_in(model)
-    }
-    if differing := [name for name, found in scales.items() if len(found) > 1]:
-        warnings.warn(
-            f"serving engines join {differing[0]!r} with its siblings under one global scale, "
-            "but theirs differ; to export NVFP4, convert_from_mx and quantize_weights again",
-            stacklevel=5,
-        )
-    if any(weight.ndim == 3 for weight in weights):
+    if problem := standard.unshared_scale(model, packings):
+        warnings.warn(problem, stacklevel=5)
+    in_nvfp4 = (module for module, packing in packings.items() if packing.format == "nvfp4")
+    if any(map(standard.has_experts, in_nvfp4)):
         warnings.warn(
             "transformers' own reader ignores the global scales of NVFP4 experts; import "
             "mxtensor.hf before from_pretrained reads this checkpoint",

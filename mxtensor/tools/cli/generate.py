@@ -10,7 +10,7 @@ from torch import Tensor
 
 from mxtensor.serving.checkpoint import manifest
 from mxtensor.serving.packing import stored_bytes
-from mxtensor.tensor.classes import MXTensor
+from mxtensor.serving.state import packed_format
 from mxtensor.tools.cli import language_model
 
 DEFAULT_PROMPT = "Explain how a rainbow forms."
@@ -153,9 +153,7 @@ def _speed(times: list[float]) -> str:
 
 
 def _memory(model: torch.nn.Module, device: torch.device) -> str:
-    formats = sorted(
-        {weight.format for weight in model.parameters() if isinstance(weight, MXTensor)}
-    )
+    formats = sorted(set(filter(None, map(packed_format, model.parameters()))))
     weights = f"{stored_bytes(model.parameters()) / 2**20:,.1f} MiB of weights"
     weights += f" ({', '.join(formats) or 'none packed'})"
     if device.type != "cuda":

@@ -11,11 +11,11 @@ from typing import NoReturn
 import torch
 from rich.console import Console
 
-from mxtensor.quant_kernels.cast.frozen_inputs import INPUT_FORMATS
-from mxtensor.quant_kernels.formats.table import MX_FORMATS
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS
+from mxtensor.serving.checkpoint.engines import ENGINES
 from mxtensor.serving.state import Packing
 from mxtensor.tools.cli import audit, demo, generate, info, quantize, selftest
-from mxtensor.training.recipes import RECIPES
+from mxtensor.training.recipes import ACTIVATIONS, RECIPES
 
 
 class _Parser(argparse.ArgumentParser):
@@ -78,8 +78,8 @@ def _parser() -> argparse.ArgumentParser:
     examine.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf to draw")
     examine.add_argument("--json", type=Path, metavar="FILE", help="a file for the figures")
     pack.add_argument("out", metavar="OUT", type=Path, help="the folder to save it in")
-    pack.add_argument("--format", choices=MX_FORMATS, default="mxfp8", help="default: mxfp8")
-    pack.add_argument("--activations", choices=INPUT_FORMATS, help="default: high precision")
+    pack.add_argument("--format", choices=PACKED_FORMATS, default="mxfp8", help="default: mxfp8")
+    pack.add_argument("--activations", choices=ACTIVATIONS, help="default: high precision")
     pack.add_argument("--skip", action="append", default=[], metavar="GLOB", help="layers to leave")
     pack.add_argument(
         "--calibrate",
@@ -91,6 +91,7 @@ def _parser() -> argparse.ArgumentParser:
         help="round so as to keep the predictions on this text; default: the model's own",
     )
     pack.add_argument("--bits", type=float, help="a mean to stay under, with some layers in mxfp8")
+    pack.add_argument("--engine", choices=ENGINES, help="refuse what this engine can't serve")
 
     write = commands.add_parser("generate", help="stream text from a packed language model")
     write.add_argument("model", metavar="MODEL", help="a folder, or a name on the Hugging Face Hub")
@@ -101,7 +102,7 @@ def _parser() -> argparse.ArgumentParser:
         default=generate.DEFAULT_PROMPT,
         help=f"default: {generate.DEFAULT_PROMPT!r}",
     )
-    write.add_argument("--format", choices=MX_FORMATS, help="if not packed yet; default: mxfp8")
+    write.add_argument("--format", choices=PACKED_FORMATS, help="if not packed yet; default: mxfp8")
     write.add_argument("--tokens", type=_positive, default=256, help="at most; default: 256")
 
     for command in commands.choices.values():
@@ -150,6 +151,7 @@ def _run(options: argparse.Namespace, console: Console, device: torch.device) ->
                 skip=options.skip,
                 calibrate=options.calibrate,
                 bits=options.bits,
+                engine=options.engine,
                 text_file=options.text,
                 tokens=options.tokens,
             )
