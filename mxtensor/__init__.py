@@ -9,6 +9,7 @@ from mxtensor.dispatch import tensor_ops as _tensor_ops  # noqa: F401 (fills the
 from mxtensor.dispatch.selection import use_backend
 from mxtensor.huggingface import registered as _registered  # noqa: F401 (adds layer kinds)
 from mxtensor.interop import accelerate_adapters as _accelerate  # noqa: F401 (adds an adapter)
+from mxtensor.interop import diffusers_models as _diffusers  # noqa: F401 (adds a library)
 from mxtensor.interop.torchao_tensors import from_torchao, to_torchao
 from mxtensor.quant_kernels.runtime.trace import trace
 from mxtensor.serving import sharding as _sharding  # noqa: F401 (adds an adapter)

@@ -50,7 +50,7 @@ def erase_from_source(monkeypatch):
 
 
 def test_importing_mxtensor_imports_none_of_the_optional_libraries():
-    optional = {"transformers", "accelerate", "torchao"}
+    optional = {"transformers", "accelerate", "diffusers", "peft", "torchao"}
     code = f"import sys, mxtensor; print(set(sys.modules) & {optional})"
     root = Path(mx.__file__).parents[1]
     assert subprocess.check_output([sys.executable, "-c", code], cwd=root, text=True) == "set()\n"

@@ -7,7 +7,6 @@ import copy
 import json
 import re
 import sys
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -16,20 +15,20 @@ from torch import Tensor, nn
 
 from mxtensor import private_api
 from mxtensor.huggingface import own_text
-from mxtensor.serving.checkpoint.folder import CONFIG
+from mxtensor.serving.checkpoint.folder import CONFIG, WEIGHTS_NAME, with_quantization
+from mxtensor.serving.footprint import FOOTPRINT, MemoryFootprint  # Pickles find it here too.
 from mxtensor.serving.libraries import MODEL_LIBRARIES, QUANT_METHOD
-from mxtensor.serving.packing import stored_bytes
 from mxtensor.training import layers
 
 if TYPE_CHECKING:
     from transformers import PreTrainedModel
     from transformers.core_model_loading import WeightConverter
 
-_FOOTPRINT = "get_memory_footprint"
-
 
 class Transformers:
     """The row for transformers in `MODEL_LIBRARIES`. `ModelLibrary` describes each method."""
+
+    weights_name = WEIGHTS_NAME
 
     def owns(self, module: nn.Module) -> bool:
         modeling = sys.modules.get("transformers.modeling_utils")
@@ -93,11 +92,13 @@ class Transformers:
                 raise ValueError(message) from error
         return renamed
 
-    def config_files(self, model: "PreTrainedModel") -> dict[str, dict[str, Any]]:
+    def config_files(
+        self, model: "PreTrainedModel", quantization: dict[str, Any] | None
+    ) -> dict[str, dict[str, Any]]:
         config = json.loads(model.config.to_json_string())
         config["architectures"] = [type(model).__name__]
         config["dtype"] = str(model.dtype).removeprefix("torch.")
-        files = {CONFIG: config}
+        files = {CONFIG: with_quantization(config, quantization)}
         if model.can_generate():
             files["generation_config.json"] = json.loads(model.generation_config.to_json_string())
         return files
@@ -132,27 +133,7 @@ class Transformers:
 
         if not _has_our_quantizer(model):
             vars(model)["hf_quantizer"] = MXQuantizer(MXConfig())
-        vars(model)[_FOOTPRINT] = MemoryFootprint(model)
-
-
-class MemoryFootprint:
-    """A packed model's `get_memory_footprint`. transformers' own counts weights as dequantized.
-
-    Its reference to the model is weak, so that dropping the model frees its memory at once.
-    """
-
-    def __init__(self, model: nn.Module) -> None:
-        self.model = weakref.ref(model)
-
-    def __reduce__(self) -> tuple[type, tuple[nn.Module | None]]:
-        return MemoryFootprint, (self.model(),)
-
-    def __call__(self, return_buffers: bool = True) -> int:
-        model = self.model()
-        if model is None:
-            raise ReferenceError("the model has been freed; keep it in a variable to measure it")
-        buffers = model.buffers() if return_buffers else ()
-        return stored_bytes([*model.parameters(), *buffers])
+        vars(model)[FOOTPRINT] = MemoryFootprint(model)
 
 
 def _stack_joined_experts(converter: "WeightConverter") -> Tensor | None:
@@ -184,9 +165,9 @@ def _check_number(key: str, expected: int) -> None:
 
 
 def _detach_quantizer(module: Any) -> None:
-    if _has_our_quantizer(module):
+    if Transformers().owns(module) and _has_our_quantizer(module):
         module.hf_quantizer.remove_quantization_config(module)
-        vars(module).pop(_FOOTPRINT, None)
+        vars(module).pop(FOOTPRINT, None)
 
 
 def _has_our_quantizer(module: nn.Module) -> bool:

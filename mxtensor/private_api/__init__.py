@@ -1,4 +1,4 @@
-"""Every private name of PyTorch, transformers and accelerate that mxtensor relies on.
+"""Every private name of PyTorch and of Hugging Face's libraries that mxtensor relies on.
 
 Any release may rename these or change what they do. `tests/test_private_api.py` pins the behaviour
 of each, and fails on a private name anywhere else in the package, Triton's included.
@@ -31,6 +31,8 @@ from mxtensor.private_api.huggingface import (
     mark_initialized,
     offloaded_tensor,
     only_captures,
+    remove_from_diffusers_config,
+    require_diffusers_quantizer_methods,
     require_quantizer_methods,
     set_weight_conversions,
     unassign_loss_function,
@@ -190,7 +192,9 @@ __all__ = [
     "operators_run",
     "own_parameters",
     "reinterpret_tensor",
+    "remove_from_diffusers_config",
     "replace_before_sharding",
+    "require_diffusers_quantizer_methods",
     "require_fsdp_mark",
     "require_quantizer_methods",
     "scaled_grouped_mm",

@@ -1,4 +1,4 @@
-"""Private names of transformers, accelerate and peft. Importing this imports none of them."""
+"""Private names of transformers, accelerate, peft and diffusers. This imports none of them."""
 
 import copy
 import functools
@@ -234,3 +234,18 @@ def wrap_peft_parameter_lora(wrapper: Callable[..., Any]) -> None:
 
     vars(activate)["_mx_is_wrapper"] = True
     cls._activate_lora = activate
+
+
+def require_diffusers_quantizer_methods() -> None:
+    """Raise unless diffusers' quantizers still have the hooks that ours overrides."""
+    from diffusers.quantizers.base import DiffusersQuantizer
+
+    hooks = "_process_model_before_weight_loading", "_process_model_after_weight_loading"
+    recent = "maybe_update_loaded_keys", "maybe_update_state_dict", "get_state_dict_and_metadata"
+    require_methods(DiffusersQuantizer, [*hooks, *recent])
+
+
+def remove_from_diffusers_config(model: Any, key: str) -> None:
+    """Take an entry out of a diffusers model's config, to which its public methods can only add."""
+    config = model._internal_dict
+    model._internal_dict = type(config)({k: v for k, v in config.items() if k != key})

@@ -20,6 +20,9 @@ class ModelLibrary(Protocol):
     engines read it. There, each expert may be a tensor of its own where the model stacks them.
     """
 
+    weights_name: str
+    """What the names of the library's safetensors files begin with."""
+
     def owns(self, module: nn.Module) -> bool:
         """Whether the module is one of the library's models. This must not import the library."""
 
@@ -29,8 +32,13 @@ class ModelLibrary(Protocol):
     def from_original_names(self, model: Any, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The inverse of `to_original_names`."""
 
-    def config_files(self, model: Any) -> dict[str, dict[str, Any]]:
-        """The JSON files that go beside the tensors, by name. `config.json` is one of them."""
+    def config_files(
+        self, model: Any, quantization: dict[str, Any] | None
+    ) -> dict[str, dict[str, Any]]:
+        """The JSON files that go beside the tensors, by name. `config.json` is one of them.
+
+        `quantization` describes the packed weights to other readers, and is None without any.
+        """
 
     def compute_buffer(
         self, model: Any, module: nn.Module, name: str, device: torch.device

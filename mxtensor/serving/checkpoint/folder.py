@@ -5,6 +5,7 @@ puts an interim config in place: the new one, with a mark that makes other reade
 rename is the switch. From then on `read` gives the new tensors, wherever each file is by then.
 """
 
+import itertools
 import json
 import os
 import re
@@ -12,6 +13,7 @@ import secrets
 import shutil
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,11 +23,37 @@ from mxtensor.serving import layout
 from mxtensor.serving.checkpoint import manifest, shard, writers
 
 CONFIG = "config.json"
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_SHARD = re.compile(r"model-\d{5}-of-\d{5}(-[0-9a-f]{8})?\.safetensors")
+WEIGHTS_NAME = "model"
 _STAGING = ".mxtensor-unfinished"
 _INTERIM = "interim.json"
+
+
+@dataclass(frozen=True)
+class FileNames:
+    """The names of a checkpoint's tensor files, which all begin with `stem`."""
+
+    stem: str
+
+    @property
+    def single(self) -> str:
+        return f"{self.stem}.safetensors"
+
+    @property
+    def index(self) -> str:
+        return f"{self.stem}.safetensors.index.json"
+
+    def is_shard(self, name: str) -> bool:
+        ending = r"-\d{5}-of-\d{5}(-[0-9a-f]{8})?\.safetensors"
+        return re.fullmatch(re.escape(self.stem) + ending, name) is not None
+
+
+USUAL_NAMES = FileNames(WEIGHTS_NAME)
+
+
+def with_quantization(config: Mapping[str, Any], quantization: object) -> dict[str, Any]:
+    """A model's config with this `quantization_config`, or with none for None."""
+    others = {key: value for key, value in config.items() if key != "quantization_config"}
+    return others | {"quantization_config": quantization} if quantization else others
 
 
 def write(
@@ -34,6 +62,7 @@ def write(
     metadata: dict[str, str],
     documents: Mapping[str, dict[str, Any]],
     max_shard_bytes: int,
+    names: FileNames,
 ) -> None:
     """Write a checkpoint, so that a reader finds the earlier one or this one, whole, or refuses.
 
@@ -43,27 +72,32 @@ def write(
         metadata: What goes into the header of the first safetensors file.
         documents: The JSON files, by name. `CONFIG` is one of them.
         max_shard_bytes: The most bytes of tensors in one file.
+        names: What to call the files of tensors.
     """
     staging = folder / _STAGING
     if _is_switching(folder):
         # The staged files of a save that was cut off are part of the present checkpoint.
-        _move_staged_files(folder)
+        _move_staged_files(folder, names)
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        _stage(staging, _shards(tensors, max_shard_bytes), metadata, documents)
-        if _needs_interim_config(folder, documents):
+        _stage(staging, _shards(tensors, max_shard_bytes), metadata, documents, names)
+        if _needs_interim_config(folder, documents, names):
             interim = documents[CONFIG] | {"quantization_config": manifest.UNFINISHED}
             _write_json(staging / _INTERIM, interim)
             os.replace(staging / _INTERIM, folder / CONFIG)
-        _move_staged_files(folder)
+        _move_staged_files(folder, names)
     finally:
         if not _is_switching(folder):
             shutil.rmtree(staging, ignore_errors=True)
     # Remove what earlier checkpoints left.
-    in_use = {_SINGLE} if (folder / _SINGLE).exists() else {_INDEX, *indexed(folder / _INDEX)}
+    in_use = (
+        {names.single}
+        if (folder / names.single).exists()
+        else {names.index, *indexed(folder / names.index)}
+    )
     for path in list(folder.iterdir()):
-        is_ours = path.name == _INDEX or _SHARD.fullmatch(path.name)
+        is_ours = path.name == names.index or names.is_shard(path.name)
         if is_ours and path.name not in in_use:
             path.unlink()
 
@@ -73,18 +107,23 @@ def _stage(
     shards: list[dict[str, Tensor]],
     metadata: dict[str, str],
     documents: Mapping[str, dict[str, Any]],
+    names: FileNames,
 ) -> None:
     """Write all of a checkpoint's files to the staging folder."""
     for name, document in documents.items():
         _write_json(staging / name, document)
-    files = {_SINGLE: shards[0]}
+    files = {names.single: shards[0]}
     if len(shards) > 1:
         # New names, so that the earlier index keeps its own shards until it is replaced.
         ending = f"of-{len(shards):05}-{secrets.token_hex(4)}.safetensors"
-        files = {f"model-{n:05}-{ending}": tensors for n, tensors in enumerate(shards, start=1)}
+        files = {
+            f"{names.stem}-{n:05}-{ending}": tensors for n, tensors in enumerate(shards, start=1)
+        }
         weight_map = {key: name for name, tensors in files.items() for key in tensors}
         size = sum(tensor.nbytes for tensors in shards for tensor in tensors.values())
-        _write_json(staging / _INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+        _write_json(
+            staging / names.index, {"metadata": {"total_size": size}, "weight_map": weight_map}
+        )
     for number, (name, tensors) in enumerate(files.items()):
         shard.write(staging / name, tensors, metadata if number == 0 else {"format": "pt"})
         # safetensors makes files that only their owner can read.
@@ -92,10 +131,10 @@ def _stage(
         _flush(staging / name)
 
 
-def _needs_interim_config(folder: Path, documents: Iterable[str]) -> bool:
+def _needs_interim_config(folder: Path, documents: Iterable[str], names: FileNames) -> bool:
     """Whether the save changes more than the one rename of its tensors' file or index can."""
     staging = folder / _STAGING
-    if (staging / _INDEX).exists() and (folder / _SINGLE).exists():
+    if (staging / names.index).exists() and (folder / names.single).exists():
         return True
     return not all(
         (folder / name).is_file() and (folder / name).read_bytes() == (staging / name).read_bytes()
@@ -103,12 +142,12 @@ def _needs_interim_config(folder: Path, documents: Iterable[str]) -> bool:
     )
 
 
-def _move_staged_files(folder: Path) -> None:
+def _move_staged_files(folder: Path, names: FileNames) -> None:
     """Move what is left in the staging folder into place: the index after its shards."""
     staging = folder / _STAGING
-    for name in sorted(os.listdir(staging), key=lambda name: (name == CONFIG, name == _INDEX)):
-        if name == _INDEX:
-            (folder / _SINGLE).unlink(missing_ok=True)
+    for name in sorted(os.listdir(staging), key=lambda name: (name == CONFIG, name == names.index)):
+        if name == names.index:
+            (folder / names.single).unlink(missing_ok=True)
         os.replace(staging / name, folder / name)
 
 
@@ -155,9 +194,9 @@ def _flush(path: Path) -> None:
         os.fsync(file)
 
 
-def read(folder: Path) -> tuple[dict[str, Tensor], dict[str, str]]:
+def read(folder: Path, names: FileNames = USUAL_NAMES) -> tuple[dict[str, Tensor], dict[str, str]]:
     """The tensors of the checkpoint in `folder`, and its files' metadata."""
-    return read_files(_files(folder))
+    return read_files(_files(folder, names))
 
 
 def quantization_config(folder: Path) -> writers.Config | None:
@@ -183,7 +222,7 @@ def read_files(keys_by_file: Mapping[Path, list[str]]) -> tuple[dict[str, Tensor
     return tensors, metadata
 
 
-def _files(folder: Path) -> dict[Path, list[str]]:
+def _files(folder: Path, wanted: FileNames) -> dict[Path, list[str]]:
     """Each file of tensors, and those that the index says it has."""
     places = [folder]
     if _is_switching(folder):
@@ -192,18 +231,23 @@ def _files(folder: Path) -> dict[Path, list[str]]:
         raise ValueError(
             f"a save into {str(folder)!r} was cut off, and its other files, in {_STAGING}, are gone"
         )
-    for place in places:
-        if (place / _SINGLE).exists():
-            if (place / _INDEX).exists():
-                message = f"{str(folder)!r} has {_SINGLE} and shards too; the shards are not read"
+    # The first release gave every model's files the usual names.
+    for place, names in itertools.product(places, (wanted, USUAL_NAMES)):
+        if (place / names.single).exists():
+            if (place / names.index).exists():
+                message = (
+                    f"{str(folder)!r} has {names.single} and shards too; the shards are not read"
+                )
                 warnings.warn(message, stacklevel=4)
-            return {place / _SINGLE: []}
-        if (place / _INDEX).exists():
+            return {place / names.single: []}
+        if (place / names.index).exists():
             return {
                 (place if (place / name).exists() else folder) / name: keys
-                for name, keys in indexed(place / _INDEX).items()
+                for name, keys in indexed(place / names.index).items()
             }
-    raise FileNotFoundError(f"{str(folder)!r} is not a folder with {_SINGLE} or {_INDEX}")
+    raise FileNotFoundError(
+        f"{str(folder)!r} is not a folder with {wanted.single} or {wanted.index}"
+    )
 
 
 def indexed(path: Path) -> dict[str, list[str]]:

@@ -72,13 +72,11 @@ def save(
     if engine is not None and quantization:
         quantization = export.config_for(export.engine_named(engine), inner, quantization)
     if library := library_of(inner):
-        documents = library.config_files(inner)
+        documents = library.config_files(inner, quantization)
     else:
-        documents = {files.CONFIG: files.read_json(path / files.CONFIG)}
-    documents[files.CONFIG].pop("quantization_config", None)
-    if quantization:
-        documents[files.CONFIG]["quantization_config"] = quantization
-    files.write(path, tensors, metadata, documents, max_shard_bytes)
+        config = files.read_json(path / files.CONFIG)
+        documents = {files.CONFIG: files.with_quantization(config, quantization)}
+    files.write(path, tensors, metadata, documents, max_shard_bytes, _file_names(inner))
 
 
 def load(
@@ -121,7 +119,7 @@ def load(
         raise ValueError("the model's weights are offloaded; load it first, and then offload it")
     # A device that does not exist fails here, before any change.
     device = torch.empty(0, device=device).device
-    tensors, metadata = files.read(path)
+    tensors, metadata = files.read(path, _file_names(inner))
     config = None if manifest.KEY in metadata else files.quantization_config(path)
     checkpoint = reading.Checkpoint.of(path, tensors, metadata, config)
     slots = slots_of(inner)
@@ -143,6 +141,12 @@ def load(
         message = f"no checkpoint holds {reading.some(unsaved)}; they are still on meta"
         warnings.warn(message, stacklevel=2)
     return model
+
+
+def _file_names(model: nn.Module) -> files.FileNames:
+    """The names under which the model's library looks for its tensors."""
+    library = library_of(model)
+    return files.FileNames(library.weights_name) if library else files.USUAL_NAMES
 
 
 def adopt_packed_layers(model: nn.Module, stored: Manifest, frozen: Frozen) -> None:
