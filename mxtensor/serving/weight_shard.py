@@ -45,7 +45,7 @@ class PackedShard(Tensor):
 
     _runs: Tensor
     _like: QuantizedTensor
-    __torch_function__ = private_api.no_torch_function
+    __torch_function__ = private_api.no_torch_function  # type: ignore[assignment]
 
     def __new__(
         cls,
