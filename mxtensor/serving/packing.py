@@ -90,17 +90,17 @@ def quantize_weights(
         glob: Packing(format=wanted, scale_mode=scale_mode, activations=activations)  # type: ignore[arg-type]
         for glob, wanted in formats.items()
     }
-    if calibration is not None:
-        if scale_mode is not None:
-            raise ValueError("calibration chooses the scales itself; leave out scale_mode")
-        place = None if device is None else torch.device(device)
-        batches = choose_batches(model, packings, filter_fn, skip)
-        pack_calibrated(model, batches, calibration, bits, place)
-    elif bits is not None or device is not None:
+    if calibration is not None and scale_mode is not None:
+        raise ValueError("calibration chooses the scales itself; leave out scale_mode")
+    if calibration is None and (bits is not None or device is not None):
         raise ValueError("bits and device are settings of calibration; pass calibration= too")
-    else:
-        batches = choose_batches(model, packings, filter_fn, skip)
+    batches = choose_batches(model, packings, filter_fn, skip)
+    trained.warn_if_rounded_anew(batches, is_calibrated=calibration is not None)
+    if calibration is None:
         pack_layers(model, batches, as_trained=scale_mode is None)
+    else:
+        place = None if device is None else torch.device(device)
+        pack_calibrated(model, batches, calibration, bits, place)
     return model
 
 

@@ -1,11 +1,13 @@
 """How a converted layer has rounded its operands in training, so that packing can do the same."""
 
+import warnings
+from collections.abc import Iterable
 from dataclasses import replace
 
 from torch import nn
 
 from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme
-from mxtensor.serving.state import PackedState, Packing
+from mxtensor.serving.state import Batch, PackedState, Packing
 from mxtensor.training import layers
 from mxtensor.training.recipes import scheme_of
 
@@ -43,3 +45,19 @@ def with_input_scale(module: nn.Module, packing: Packing) -> Packing:
     if scale is None or scale.is_meta or scale == 0:
         return packing
     return replace(packing, input_scale=scale.item())
+
+
+def warn_if_rounded_anew(batches: Iterable[Batch], *, is_calibrated: bool) -> None:
+    """Warn once if layers are to be packed otherwise than `Recipe.qat` has trained them for."""
+    for modules, packing in batches:
+        for state in filter(None, map(layers.training_state_of, modules)):
+            target = state.recipe.packing
+            if target and (is_calibrated or target.format != packing.format):
+                how = "with calibration" if is_calibrated else f"as {packing.format}"
+                warnings.warn(
+                    f"Recipe.qat has trained layers for {target.format}, and packing them {how} "
+                    f"rounds them anew; to keep what they learned, pack as {target.format} "
+                    "without calibration",
+                    stacklevel=3,
+                )
+                return

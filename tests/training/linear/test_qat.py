@@ -204,6 +204,18 @@ def test_packing_keeps_the_scales_of_any_recipe_unless_told_otherwise(recipe):
         assert relative_error(other.weight.dequantize(), want) > 1e-2
 
 
+@pytest.mark.parametrize(
+    ("format", "calibration", "how"),
+    [("mxfp4", None, "as mxfp4"), ("nvfp4", torch.eye(64), "with calibration")],
+)
+def test_packing_otherwise_than_trained_warns(format, calibration, how, recwarn):
+    layer = mx.convert_to_mx(nn.Linear(64, 32), mx.Recipe.qat("nvfp4"))
+    mx.quantize_weights(copy.deepcopy(layer), "nvfp4")
+    assert not recwarn
+    with pytest.warns(UserWarning, match=f"trained layers for nvfp4, and packing them {how}"):
+        mx.quantize_weights(layer, format, calibration=calibration)
+
+
 def test_the_recipe_round_trips_and_refuses_what_cannot_work():
     recipe = mx.Recipe.qat("nvfp4", "nvfp4")
     assert mx.Recipe.from_dict(json.loads(json.dumps(recipe.to_dict()))) == recipe
