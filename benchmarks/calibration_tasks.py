@@ -131,12 +131,15 @@ def _image_classifier(name: str, tokens: int, folder: Path) -> Task:
 
 
 def _crops(files: list[Path], count: int, side: int) -> Tensor:
-    """Return `[count, 3, side, side]` random squares of the images, with values from -1 to 1."""
+    """Return `[count, 3, side, side]` random squares of the images, with values from -1 to 1.
+
+    An image's squares are next to each other, as a document's windows are.
+    """
     from PIL import Image
 
     crops = []
     for number in range(count):
-        image = Image.open(files[number % len(files)]).convert("RGB")
+        image = Image.open(files[number * len(files) // count]).convert("RGB")
         share, across, down = torch.rand(3).tolist()
         size = min(image.size) * (1 + share) / 2
         left, top = across * (image.width - size), down * (image.height - size)

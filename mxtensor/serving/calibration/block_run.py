@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from mxtensor.serving.calibration.blocks import Block, Stop, Stream, tensors_in
 from mxtensor.serving.calibration.moments import Moments
-from mxtensor.serving.calibration.samples import Sample, real_rows
+from mxtensor.serving.calibration.samples import Sample, naming_batch, real_rows
 from mxtensor.serving.calibration.survey import Survey, roles
 from mxtensor.serving.calibration.twin import Gemm, Listener, Site, Tap
 from mxtensor.serving.calibration.weights import Weight, round_together
@@ -103,9 +103,11 @@ class BlockRun:
     def run(self, *, is_last: bool) -> None:
         """Round the block's weights, and move both streams past it."""
         for number, inputs in self.original_inputs.items():
-            self.survey.start(number)
-            self.survey.masks = self.masks[number]
-            with self.tap.heard_by(self.survey):
+            self.survey.start(number, self.masks[number])
+            with (
+                self.tap.heard_by(self.survey),
+                naming_batch(number, self.original.samples[number]),
+            ):
                 output = self.block.run(self.original_tensors, inputs)
             self.survey.end(inputs, output)
             if not is_last:
@@ -168,7 +170,8 @@ class BlockRun:
         # The two models send different tokens to each expert, so those rows can't be compared.
         has_pairs = not any(reader.weights[0].is_stack for reader in readers)
         writes = len(sites) == len(readers[0].weights) == 1 and sites[0] in self.survey.writers
-        for number, inputs in self.quantized_inputs.items():
+        for number, early_share in _early_shares(self.quantized_inputs).items():
+            inputs = self.quantized_inputs[number]
             found = self._record(inputs, number, sites, is_quantized=True)
             before = self.original_inputs.get(number) if has_pairs else None
             expected = before and self._record(before, number, sites, is_quantized=False)
@@ -181,10 +184,11 @@ class BlockRun:
                     for call, (x, sizes) in enumerate(found.inputs[site]):
                         if sizes is None:
                             original = originals[call] if call < len(originals) else None
-                            total.add(x, real_rows(x, found.masks), original, missing)
+                            real = real_rows(x, found.masks)
+                            total.add(x, early_share, real=real, original=original, missing=missing)
                         else:
                             runs = x[: sum(sizes)].split(sizes)
-                            total.add_runs([runs[expert] for expert in reader.experts])
+                            total.add_runs([runs[expert] for expert in reader.experts], early_share)
         return moments
 
     def _record(
@@ -209,6 +213,21 @@ class BlockRun:
 
     def _plain(self, site: Site) -> Tensor:
         return self.original_tensors[self.names[id(getattr(*site))]]
+
+
+def _early_shares(samples: Mapping[int, Sample]) -> dict[int, float]:
+    """For each sample, the share of it that lies before the middle of them all."""
+    left = sum(map(_size, samples.values())) / 2
+    shares = {}
+    for number, sample in samples.items():
+        shares[number] = min(max(left / _size(sample), 0), 1)
+        left -= _size(sample)
+    return shares
+
+
+def _size(sample: Sample) -> int:
+    """The elements of a block's first tensor, which are in proportion to its tokens."""
+    return max((tensor.numel() for tensor in tensors_in(tuple(sample))[:1]), default=0) or 1
 
 
 def _residual(inputs: Sample, recorder: Recorder) -> Tensor:

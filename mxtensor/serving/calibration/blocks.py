@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor import private_api
-from mxtensor.serving.calibration.samples import Sample
+from mxtensor.serving.calibration.samples import Sample, naming_batch
 from mxtensor.tensor.quantized import QuantizedTensor
 
 Tensors = dict[str, Tensor]
@@ -108,7 +108,7 @@ class Stream:
                     continue
                 met: set[Block] = set()
                 with contextlib.suppress(Stop):
-                    call(self.model, sample, seed=number)
+                    call(self.model, sample, number)
                     self.routes[number] = met
         return inputs
 
@@ -132,11 +132,12 @@ def reseed(seed: int) -> None:
         torch.cuda.manual_seed_all(seed)
 
 
-def call(model: nn.Module, sample: Sample, *, seed: int) -> object:
-    """Run the model. The seed makes one that draws random numbers do the same each time."""
-    reseed(seed)
+def call(model: nn.Module, sample: Sample, number: int) -> object:
+    """Run the model on the sample with this number."""
+    reseed(number)  # So that a model that draws random numbers does the same each time.
     args, kwargs = private_api.tree_map_only(Tensor, Tensor.clone, tuple(sample))
-    return model(*args, **kwargs)
+    with naming_batch(number, sample):
+        return model(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -169,7 +170,7 @@ def replay_order(model: nn.Module, blocks: list[Block], sample: Sample) -> list[
         return output
 
     with intercepted(blocks, visit):
-        call(model, sample, seed=0)
+        call(model, sample, 0)
     expected = dict(calls)
     if len(expected) < len(calls):
         return None

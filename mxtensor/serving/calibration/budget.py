@@ -23,7 +23,7 @@ from mxtensor.serving.calibration.progress import shown
 from mxtensor.serving.calibration.samples import Sample, real_rows
 from mxtensor.serving.calibration.twin import Gemm, Listener, Site, grouped_product
 from mxtensor.serving.calibration.weights import Weight
-from mxtensor.serving.state import Batch
+from mxtensor.serving.state import Batch, Packing
 from mxtensor.training import layers
 
 WIDE_FORMAT = "mxfp8"
@@ -74,8 +74,14 @@ def spend(bits: float, batches: Sequence[Batch], calibrator: Calibrator) -> list
         if costs[index] <= left and gain_per_bit(index) > 0:
             left -= costs[index]
             modules, packing = batches[index]
-            result[index] = Batch(modules, packing.with_format(WIDE_FORMAT))
+            result[index] = Batch(modules, _widened(packing))
     return result
+
+
+def _widened(packing: Packing) -> Packing:
+    """The packing in the wide format. So are its inputs, if any: no engine multiplies W8A4."""
+    activations = WIDE_FORMAT if packing.activations else None
+    return Packing(format=WIDE_FORMAT, activations=activations)
 
 
 def _size(batch: Batch) -> int:
@@ -122,7 +128,7 @@ def _damage(calibrator: Calibrator, weights: Mapping[Site, Weight]) -> dict[nn.M
         for number, sample in enumerate(shown(calibrator.samples, "finding the most damage")):
             nudge = _Nudge(calibrator.masks[number], weights)
             with calibrator.tap.heard_by(nudge):
-                output = _first_output(call(twin, sample, seed=number))
+                output = _first_output(call(twin, sample, number))
                 if not nudge.zeros:
                     continue
                 sites, zeros = zip(*nudge.zeros, strict=True)

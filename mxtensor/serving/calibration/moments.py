@@ -1,5 +1,7 @@
 """The sums over tokens that are all that rounding needs to know about a layer's inputs."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -9,6 +11,8 @@ from mxtensor.quant_kernels.formats.scheme import ceil_div
 # An input that is further than this from the original's, in squares and relative to its own size,
 # is another token's. That happens once a router chooses differently.
 _LARGEST_DRIFT = 0.5
+# A row counts in full up to this many times the median length.
+_LONGEST_ORDINARY = 4
 _BANDS = 4
 _NARROWEST_BAND = 192
 
@@ -16,13 +20,15 @@ _NARROWEST_BAND = 192
 class Moments:
     """Sums over the rows `x` that a layer reads in the quantized model, for each of its experts.
 
-    An ordinary layer counts as one expert. Sums with a first dimension of 2 are kept for each
-    half of the tokens, so that what the halves agree on can be told from chance.
+    An ordinary layer counts as one expert. Sums with a first dimension of 2 are kept apart for the
+    earlier and the later half of the tokens, so that what the halves agree on can be told from
+    chance. Neighbouring tokens are much alike, so halves that took turns would agree on too much.
+    In every sum, outsized tokens count for less: see `_tempering`.
 
     Attributes:
         tokens: `[experts]`, how many rows there were.
         amax: Their largest magnitude.
-        hessian: `[experts, K, K]`, the sum of `x.T @ x`. Only its upper triangle is filled in.
+        hessian: `[2, experts, K, K]`, the sum of `x.T @ x`. Only its upper triangle is filled in.
         drift: `[2, K, K]`, the sum of `(original - x).T @ x`, where `original` is the
             same token's row in the original model. None until there is one.
         residual: `[2, N, K]`, the sum of `missing.T @ x`, where `missing` is what the
@@ -31,35 +37,57 @@ class Moments:
 
     def __init__(self, experts: int, features: int, device: torch.device) -> None:
         self.tokens = torch.zeros(experts, dtype=torch.int64, device=device)
-        self.hessian = torch.zeros(experts, features, features, dtype=torch.float32, device=device)
-        self.amax = self.hessian.new_zeros(())
+        self.amax = torch.zeros((), dtype=torch.float32, device=device)
+        self.hessian = self.amax.new_zeros(2, experts, features, features)
         self.drift: Tensor | None = None
         self.residual: Tensor | None = None
 
     def add(
-        self, x: Tensor, real: Tensor | None, original: Tensor | None, missing: Tensor | None
+        self,
+        x: Tensor,
+        early_share: float,
+        *,
+        real: Tensor | None = None,
+        original: Tensor | None = None,
+        missing: Tensor | None = None,
     ) -> None:
-        """Count one call of an ordinary layer. `real` is False at the rows that are padding."""
-        rows = _rows(x, real)
-        self.tokens += len(rows)
-        self._add_rows(0, rows)
-        if original is not None and original.shape == x.shape:
-            drift = _rows(original, real) - rows
-            is_near = drift.square().sum(1) < _LARGEST_DRIFT * rows.square().sum(1)
-            self.drift = _add_by_halves(self.drift, drift.where(is_near[:, None], 0), rows)
-        if missing is not None:
-            self.residual = _add_by_halves(self.residual, _rows(missing, real), rows)
+        """Count one call of an ordinary layer.
 
-    def add_runs(self, runs: list[Tensor]) -> None:
+        Args:
+            x: Its input.
+            early_share: The share of these tokens that is in the earlier half.
+            real: False at the rows that are padding.
+            original: Its input in the original model.
+            missing: What the residual stream lacks, if the layer adds to that.
+        """
+        rows = _rows(x, real)
+        if not len(rows):
+            return
+        self.tokens += len(rows)
+        factors = _tempering(rows)
+        self._add_rows(0, rows, factors, early_share)
+        if original is None or original.shape != x.shape:
+            return
+        drift = _rows(original, real) - rows
+        is_near = drift.square().sum(1) < _LARGEST_DRIFT * rows.square().sum(1)
+        counted = rows * (factors.square() * is_near[:, None])
+        self.drift = _add_product(self.drift, drift, counted, early_share)
+        if missing is not None:
+            self.residual = _add_product(self.residual, _rows(missing, real), counted, early_share)
+
+    def add_runs(self, runs: list[Tensor], early_share: float) -> None:
         """Count one call of a stack of experts, given the rows of each."""
         self.tokens += torch.tensor([len(run) for run in runs], device=self.tokens.device)
         for expert, run in enumerate(runs):
-            self._add_rows(expert, run.float())
+            if len(run):
+                rows = run.float()
+                self._add_rows(expert, rows, _tempering(rows), early_share)
 
-    def _add_rows(self, expert: int, rows: Tensor) -> None:
-        if len(rows):
-            self.amax = self.amax.maximum(largest_magnitude(rows))
-            _add_square(self.hessian[expert], rows)
+    def _add_rows(self, expert: int, rows: Tensor, factors: Tensor, early_share: float) -> None:
+        self.amax = self.amax.maximum(largest_magnitude(rows))
+        tempered = rows * factors
+        for half, part in _halves(len(rows), early_share):
+            _add_square(self.hessian[half, expert], tempered[part])
 
     def lacking(self, weight: Tensor, rows: slice) -> Tensor | None:
         """The sum of `(wanted - x @ weight.T).T @ x`, for these rows of the weight, by halves.
@@ -82,6 +110,19 @@ def _rows(x: Tensor, real: Tensor | None) -> Tensor:
     return (rows if real is None else rows[real]).float()
 
 
+def _tempering(rows: Tensor) -> Tensor:
+    """`[tokens, 1]` factors that shorten outsized rows. They are 1 for all the others.
+
+    Many transformers give a few tokens, such as the first, inputs that are hundreds of times the
+    usual size. In a sum of squares those would drown out all other tokens, and be rounded for at
+    their cost. They do matter more than others, since attention rests on them, so they are brought
+    only halfway down: to the geometric mean of their length and the longest ordinary one.
+    """
+    lengths = rows.norm(dim=1, keepdim=True)
+    median = lengths.where(lengths > 0, torch.nan).nanmedian()
+    return (_LONGEST_ORDINARY * median / lengths).nan_to_num(1).clamp(max=1).sqrt()
+
+
 def _add_square(total: Tensor, rows: Tensor) -> None:
     """Add the upper triangle of `rows.T @ rows`, in bands. That spares a third of the work."""
     step = max(ceil_div(rows.shape[1], _BANDS), _NARROWEST_BAND)
@@ -90,10 +131,19 @@ def _add_square(total: Tensor, rows: Tensor) -> None:
         total[band, start:].addmm_(rows[:, band].t(), rows[:, start:])
 
 
-def _add_by_halves(totals: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add `left.T @ right` of the first half of the rows to one total, the rest to the other."""
+def _add_product(totals: Tensor | None, left: Tensor, right: Tensor, early_share: float) -> Tensor:
+    """Add `left.T @ right` to the totals of the two halves, which start at zero if None."""
     if totals is None:
         totals = left.new_zeros(2, left.shape[1], right.shape[1])
-    for total, a, b in zip(totals, left.tensor_split(2), right.tensor_split(2), strict=True):
-        total.addmm_(a.t(), b)
+    for half, part in _halves(len(left), early_share):
+        totals[half].addmm_(left[part].t(), right[part])
     return totals
+
+
+def _halves(rows: int, early_share: float) -> Iterator[tuple[int, slice]]:
+    """Each half that has some of a call's rows, and those rows."""
+    cut = round(rows * early_share)
+    if cut > 0:
+        yield 0, slice(0, cut)
+    if cut < rows:
+        yield 1, slice(cut, rows)

@@ -10,71 +10,16 @@ weight `Q` should make `|x @ Q.T - y|^2` small. That takes two steps:
    https://arxiv.org/abs/2210.17323, in a form that needs one Cholesky factor and no inverse.
 """
 
-from typing import NamedTuple
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from mxtensor.quant_kernels.formats import elements, layouts
-from mxtensor.quant_kernels.formats.scheme import round_up
 from mxtensor.serving.calibration.grid import Grid
-from mxtensor.serving.calibration.moments import Moments
+from mxtensor.serving.calibration.hessian import Factored
 
-_DAMPING_PER_FEATURE = 1.5
-_LEAST_DAMPING = 0.01
-# Shares of each diagonal entry to add, until the Hessian is positive definite in fp32.
-_JITTERS = (1e-4, 1e-2, 1.0)
 # Columns whose errors are passed on to all later ones in one GEMM.
 _PANEL = 128
-
-
-class Factored(NamedTuple):
-    """A damped Hessian, with its columns in the order of rounding, as `upper @ upper.T`.
-
-    Attributes:
-        order: `[experts, width]`, the columns by turn. A block's columns stay together.
-        upper: `[experts, width, width]`, upper triangular.
-        unit: `[experts, 1, 1]`, what the Hessian was divided by.
-    """
-
-    order: Tensor
-    upper: Tensor
-    unit: Tensor
-
-
-def factor(moments: Moments, block: int) -> Factored:
-    """Damp and factor the Hessian, after padding it to whole blocks.
-
-    The blocks with the largest inputs go first, when most columns are left to absorb their errors.
-    """
-    features = moments.hessian.shape[1]
-    padding = round_up(features, block) - features
-    energy = F.pad(moments.hessian.diagonal(dim1=1, dim2=2), (0, padding))
-    by_block = energy.unflatten(1, (-1, block))
-    blocks = by_block.amax(2).argsort(dim=1, descending=True, stable=True)[..., None]
-    within = by_block.argsort(dim=2, descending=True, stable=True).take_along_dim(blocks, 1)
-    order = (blocks * block + within).flatten(1)
-
-    # The median, because a few channels may be thousands of times the size of the others.
-    unit = energy.where(energy > 0, torch.nan).nanmedian(1).values.nan_to_num(1)[:, None, None]
-    # The fewer tokens there are for each feature, the more of the Hessian is chance.
-    damping = (_DAMPING_PER_FEATURE * features / moments.tokens.clamp(min=1)).clamp(_LEAST_DAMPING)
-    # Reversed, the lower factor that PyTorch computes is the upper one that is needed.
-    hessian = moments.hessian.triu().add_(moments.hessian.triu(1).mT)
-    hessian = _permuted(F.pad(hessian, (0, padding, 0, padding)), order.flip(1)).div_(unit)
-    diagonal = hessian.diagonal(dim1=1, dim2=2).add_(damping[:, None])
-    for jitter in _JITTERS:
-        diagonal.mul_(1 + jitter)
-        lower, failures = torch.linalg.cholesky_ex(hessian)
-        if not failures.any():
-            return Factored(order, lower.flip(1, 2), unit)
-    raise ValueError("its inputs span a wider range than fp32 can factor")
-
-
-def _permuted(matrices: Tensor, order: Tensor) -> Tensor:
-    experts = torch.arange(len(order), device=order.device)[:, None]
-    return matrices[experts, order].gather(2, order[:, None].expand_as(matrices))
 
 
 def round_weight(
@@ -89,7 +34,7 @@ def round_weight(
         factored: The Hessian of its inputs.
         grid: The format.
     """
-    order, upper, unit = factored
+    order, upper, least_damped, unit = factored
 
     def as_columns(matrix: Tensor) -> Tensor:
         """`[experts, width, N]`, so that each column is contiguous, in the order of rounding."""
@@ -98,7 +43,7 @@ def round_weight(
 
     columns = as_columns(weight)
     if lacking is not None:
-        columns += _correction(as_columns(lacking / unit), upper)
+        columns += _correction(as_columns(lacking / unit), least_damped)
     values, scales = _with_feedback(columns, upper, grid)
 
     block_order = order[:, :: grid.block] // grid.block

@@ -1,6 +1,7 @@
 """The inputs that a model is calibrated on: checking them, and telling tokens from padding."""
 
-from collections.abc import Iterable, Mapping
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import torch
@@ -51,7 +52,7 @@ def _checked_sample(batch: object, number: int) -> Sample:
     else:
         raise TypeError(
             f"{where} is a {type(batch).__name__}; it must be a tensor, or a dict of the model's "
-            "keyword arguments"
+            "keyword arguments, so take the inputs out of any pair of inputs and labels"
         )
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     if not tensors:
@@ -64,6 +65,26 @@ def _checked_sample(batch: object, number: int) -> Sample:
         if is_bad.any():
             raise ValueError(f"{name} holds NaN or infinity")
     return sample
+
+
+@contextlib.contextmanager
+def naming_batch(number: int, sample: Sample) -> Iterator[None]:
+    """A context in which a model's own error also says which batch it was given."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise
+    except (LookupError, TypeError, ValueError, RuntimeError) as error:
+        arguments = sample.kwargs or {"a tensor": sample.args[0]}
+        shapes = ", ".join(
+            f"{name} {tuple(value.shape)}"
+            for name, value in arguments.items()
+            if isinstance(value, Tensor)
+        )
+        raise ValueError(
+            f"the model fails on calibration batch {number}, which holds {shapes}; it must be "
+            f"what the model takes, with its batch dimension. {type(error).__name__}: {error}"
+        ) from error
 
 
 def enough_tokens(modules: Iterable[nn.Module]) -> int:

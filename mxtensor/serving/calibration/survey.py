@@ -11,6 +11,7 @@ from mxtensor.serving.calibration.samples import Sample
 from mxtensor.serving.calibration.twin import Gemm, Listener, Site
 
 _EXCERPT_ROWS = 64
+# Every set of up to `_MOST_WRITERS` of a block's last `_MOST_CANDIDATES` layers is tried.
 _MOST_WRITERS = 3
 _MOST_CANDIDATES = 12
 
@@ -28,13 +29,15 @@ class Survey(Listener):
         super().__init__()
         self.calls: dict[int, Counter[Site]] = {}
         self.writers: list[Site] = []
+        # For each call of a site: the number of its sample, and of the tensor that it read.
         self._inputs: dict[Site, list[tuple[int, int]]] = {}
         self._heard: list[Tensor] = []
         self._outputs: dict[Site, Tensor] = {}
         self._number = self._input_number = 0
 
-    def start(self, number: int) -> None:
-        self._number = number
+    def start(self, number: int, masks: list[Tensor]) -> None:
+        """Call this before the block runs on the sample with this number and padding."""
+        self._number, self.masks = number, masks
         self.calls[number] = Counter()
 
     def hear_input(self, gemm: Gemm) -> None:
@@ -51,6 +54,7 @@ class Survey(Listener):
         return y
 
     def end(self, inputs: Sample, output: object) -> None:
+        """Call this after it has run, with what it took and gave."""
         if len(self.calls) == 1:
             self.writers = self._find_writers(tensors_in(tuple(inputs)), tensors_in(output))
         self._heard, self._outputs = [], {}

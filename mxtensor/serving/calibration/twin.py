@@ -143,6 +143,18 @@ def tensors_of(module: nn.Module) -> Iterable[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    """Another tensor with the same values, and where possible the same memory."""
+    if isinstance(tensor, QuantizedTensor):
+        return tensor.clone().detach()  # It knows the layer that holds it, so it can't be shared.
+    if type(tensor) in (Tensor, nn.Parameter) and tensor.is_inference():
+        # Backward refuses a tensor that was made in inference mode, but not its memory.
+        memory = tensor.untyped_storage()
+        alias = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return alias.set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+    return tensor.detach()
+
+
 def make_twin(
     model: nn.Module,
     chosen: list[nn.Module],
@@ -164,8 +176,7 @@ def make_twin(
         staying -= set(map(id, module.parameters(recurse=False)))  # As an embedding tied to a head.
     shared: dict[int, object] = {}
     for tensor in tensors_of(model):
-        # A packed weight knows the layer that holds it, and so can't be shared.
-        alias = (tensor.clone() if isinstance(tensor, QuantizedTensor) else tensor).detach()
+        alias = _alias(tensor)
         alias = alias if id(tensor) in staying or tensor.is_meta else alias.to(device)
         is_parameter = isinstance(tensor, nn.Parameter)
         shared[id(tensor)] = nn.Parameter(alias, requires_grad=False) if is_parameter else alias

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mxtensor.quant_kernels.cast.frozen_weight import cast_weight
 from mxtensor.quant_kernels.formats.packed import Packed
-from mxtensor.serving.calibration import rounding
+from mxtensor.serving.calibration import hessian, rounding
 from mxtensor.serving.calibration.grid import Grid
 from mxtensor.serving.calibration.moments import Moments
 from mxtensor.serving.calibration.twin import Site
@@ -150,7 +150,7 @@ def _round_by_slabs(
 ) -> tuple[Tensor, Tensor]:
     """`rounding.round_weight` on a slab of rows at a time, to bound the temporary memory."""
     grid = Grid(packing.scheme.format, stack.device)
-    factored = rounding.factor(moments, grid.block)
+    factored = hessian.factor(moments, grid.block)
     step = max(_ELEMENTS_AT_ONCE // stack[:, 0].numel(), 1)
     codes, scales = [], []
     for start in range(0, stack.shape[1], step):

@@ -8,7 +8,7 @@ from torch import nn
 
 import mxtensor as mx
 from mxtensor.serving import packing
-from mxtensor.serving.calibration import rounding
+from mxtensor.serving.calibration import hessian
 from tests.serving.calibration.models import correlated, error, language_model, mlp, packed
 from tests.support.helpers import assert_same
 from tests.support.language_models import dequantized
@@ -39,7 +39,8 @@ def assert_untouched(model, original):
         ({"calibration": "notes.txt"}, ValueError, "tokenize"),
         ({"calibration": True}, TypeError, "iterable of batches"),
         ({"calibration": "generated"}, ValueError, "needs a causal language model"),
-        ({"calibration": [GOOD, GOOD[:, :9]]}, RuntimeError, "shapes"),
+        ({"calibration": [GOOD, GOOD[:, :9]]}, ValueError, r"batch 1, .*\(40, 9\).*shapes"),
+        ({"calibration": {"x": GOOD}}, ValueError, r"batch 0, which holds x \(40, 72\).*keyword"),
         ({"calibration": GOOD, "scale_mode": "floor"}, ValueError, "leave out scale_mode"),
         ({"calibration": GOOD, "bits": 4}, ValueError, r"bits=4 is impossible.* 4\.25 bits"),
         ({"calibration": GOOD, "bits": float("nan")}, ValueError, "finite"),
@@ -54,6 +55,12 @@ def test_an_error_names_the_cause(options, kind, cause):
     with pytest.raises(kind, match=cause):
         mx.quantize_weights(model, "mxfp4", **options)
     assert_untouched(model, original)
+
+
+def test_a_sequence_without_its_batch_dimension_is_named():
+    batches = [{"input_ids": torch.ones(shape, dtype=torch.int64)} for shape in [(2, 32), (64,)]]
+    with pytest.raises(ValueError, match=r"batch 1, which holds input_ids \(64,\).*batch dim"):
+        packed(language_model(), calibration=batches)
 
 
 def test_weights_that_cannot_be_calibrated():
@@ -106,7 +113,7 @@ def interrupt_second_call(monkeypatch, module, name):
 def test_ctrl_c_leaves_the_model_as_it_was_or_finished(monkeypatch):
     original, x = mlp(), correlated(64, 72)
     model, want = copy.deepcopy(original), packed(original, calibration=x)
-    interrupt_second_call(monkeypatch, rounding, "factor")
+    interrupt_second_call(monkeypatch, hessian, "factor")
     with pytest.raises(KeyboardInterrupt):
         mx.quantize_weights(model, "mxfp4", calibration=x)
     assert_untouched(model, original)

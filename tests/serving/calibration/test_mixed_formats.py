@@ -1,5 +1,7 @@
 """Formats by glob, and a budget of bits."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -69,3 +71,23 @@ def test_the_budget_holds_and_joined_layers_stay_alike(family, device):
     for name, format in formats.items():
         first = name.replace("k_proj", "q_proj").replace("v_proj", "q_proj")
         assert format == formats[first.replace(".up_proj", ".gate_proj")]
+
+
+def test_a_model_made_in_inference_mode_gets_the_same_formats():
+    model, batches = language_model(), token_batches()
+    want = packed(model, calibration=batches, bits=6)
+    with torch.inference_mode():
+        got = packed(model, calibration=batches, bits=6)
+    assert formats_of(got) == formats_of(want)
+    assert set(formats_of(got).values()) == {"mxfp4", "mxfp8"}
+
+
+def test_a_widened_layer_takes_wide_inputs_too(tmp_path):
+    options = {"activations": "nvfp4", "calibration": token_batches(), "bits": 6}
+    model = packed(language_model(), "nvfp4", **options)
+    mx.save(model, tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())["quantization_config"]
+    groups = config["config_groups"].values()
+    bits = {(g["weights"]["num_bits"], g["input_activations"]["num_bits"]) for g in groups}
+    assert bits == {(4, 4), (8, 8)}
+    assert_same_model(mx.load(on_meta(model), tmp_path), model)

@@ -244,12 +244,13 @@ def test_a_head_is_calibrated_unless_it_is_also_the_embedding(tied, recwarn):
 
 def test_what_saw_too_few_tokens_is_rounded_to_nearest_and_named():
     model = small("qwen3_moe")
-    model.spare = nn.Linear(64, 32)
+    model.model.layers[0].spare = nn.Linear(64, 32)
     same_token = {"input_ids": torch.full((2, 32), 5)}
     with pytest.warns(UserWarning, match=r"experts\.down_proj\[\d.*spare"):
         result = packed(model, "nvfp4", calibration=same_token)
     got, nearest = dequantized(result), dequantized(packed(model, "nvfp4"))
-    assert torch.equal(got["spare.weight"], nearest["spare.weight"])
+    spare = "model.layers.0.spare.weight"
+    assert torch.equal(got[spare], nearest[spare])
     name = "model.layers.0.mlp.experts.down_proj"
     calibrated = (got[name] != nearest[name]).flatten(1).any(1)
     assert calibrated.sum() == model.config.num_experts_per_tok
