@@ -26,7 +26,8 @@ def _shardable(parameter: nn.Parameter, reshards_to_subgroup: bool) -> nn.Parame
             "reshard_after_forward, or use a 2-D mesh"
         )
     _wrap_whole_state_dicts()
-    return nn.Parameter(PackedShard.of(parameter), parameter.requires_grad)
+    # Whatever the flag says: FSDP sets it on a tensor subclass that it moves to the mesh's device.
+    return nn.Parameter(PackedShard.of(parameter), requires_grad=False)
 
 
 def _refuse_whole_weights(replaced: dict[str, object]) -> None:

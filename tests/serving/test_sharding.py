@@ -124,6 +124,7 @@ def check_qlora(mesh, family, format, *, checkpointing=False, **options):
 def check_mixed_precision(mesh):
     layer = packed_layer(70, 64, "nvfp4", mesh.device_type)
     twin = copy.deepcopy(layer).bfloat16()
+    layer.weight.requires_grad_()  # As FSDP leaves a weight that it has moved to the GPU.
     fully_shard(layer, mesh=mesh, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))
     x = torch.randn(5, 64, device=mesh.device_type)
     assert_same(layer(x), twin(x.bfloat16()))
@@ -214,7 +215,6 @@ def test_two_ranks_train_and_save_as_one_does(tmp_path):
     check_layers_keep_their_bytes(mesh, (200, 160))
     check_mixed_precision(mesh)
     check_qlora(mesh, "llama", "nvfp4", checkpointing=True)
-    check_qlora(mesh, "mixtral", "mxfp4")
     check_saving(mesh, tmp_path)
     check_refusals(mesh)
 
@@ -246,6 +246,7 @@ def test_four_ranks_shard_and_replicate():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("replicate", "shard"))
     check_layers_keep_their_bytes(mesh, (384, 64), (35, 160), (1, 32))
     check_qlora(mesh, "llama", "mxfp4")
+    check_qlora(mesh, "mixtral", "float8_blockwise")
     with pytest.raises(ValueError, match="pass True or False as reshard_after_forward"):
         fully_shard(packed_layer(48, 64, "mxfp4"), mesh=mesh_of(), reshard_after_forward=2)
 
@@ -256,8 +257,8 @@ def test_one_nccl_rank_runs_the_gathered_weights_packed():
     torch.cuda.set_device(0)
     mesh = mesh_of("cuda")
     for format in "mxfp4", ROW_SCALES, "float8_blockwise":
-        layer = packed_layer(256, 256, format, "cuda").bfloat16()
-        twin = copy.deepcopy(layer)
+        layer = packed_layer(256, 256, format).bfloat16()  # FSDP moves it to the GPU.
+        twin = copy.deepcopy(layer).to("cuda")
         offload = {"offload_policy": CPUOffloadPolicy()} if format == "mxfp4" else {}
         fully_shard(layer, mesh=mesh, reshard_after_forward=True, **offload)
         for tokens in 1, 1, 64, 64:
