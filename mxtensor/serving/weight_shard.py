@@ -9,6 +9,7 @@ The gathered bytes are the weight, without a copy. A part of them has no values 
 """
 
 from collections.abc import Callable, Sequence
+from types import NotImplementedType
 from typing import Any, NoReturn
 
 import torch
@@ -18,6 +19,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from mxtensor import private_api
+from mxtensor.dispatch.tensor_ops.views import Op
 from mxtensor.quant_kernels.formats.scheme import ceil_div
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
 from mxtensor.serving import offloading
@@ -161,7 +163,7 @@ def _dispatch(func: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, An
     return _on_weights(func, args, kwargs) if result is NotImplemented else result
 
 
-def _refuse(func: Any) -> NoReturn:
+def _refuse(func: Op) -> NoReturn:
     raise RuntimeError(f"{func} can't run on a shard of a packed weight. {ONLY_WHOLE}")
 
 
@@ -181,7 +183,7 @@ def _on_weights(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
 Handler = Callable[..., Any]
 
 
-def _on_bytes(func: Any, shard: PackedShard, *args: Any, **kwargs: Any) -> Any:
+def _on_bytes(func: Op, shard: PackedShard, *args: Any, **kwargs: Any) -> object:
     """An op that treats all bytes alike, such as `detach` or `is_pinned`."""
     result = func(shard._runs, *args, **kwargs)
     if not isinstance(result, Tensor):
@@ -189,14 +191,16 @@ def _on_bytes(func: Any, shard: PackedShard, *args: Any, **kwargs: Any) -> Any:
     return PackedShard(result, shard._like, shard.dtype, shard.shape)
 
 
-def _to(func: Any, shard: PackedShard, dtype: torch.dtype | None = None, **options: Any) -> Any:
+def _to(
+    func: Op, shard: PackedShard, dtype: torch.dtype | None = None, **options: Any
+) -> Tensor | NotImplementedType:
     """`to` and `empty_like`. The dtype is only what the weight dequantizes to."""
     if dtype not in (None, *FLOAT_DTYPES):
         return NotImplemented
     return PackedShard(func(shard._runs, **options), shard._like, dtype or shard.dtype, shard.shape)
 
 
-def _new(func: Any, shard: PackedShard, size: Sequence[int], **options: Any) -> Any:
+def _new(func: Op, shard: PackedShard, size: Sequence[int], **options: Any) -> Tensor:
     """`new_zeros` and `new_empty`. FSDP makes a shard's padded storage with the first."""
     if tuple(size[1:]) != shard.shape[1:] or options.get("dtype") not in (None, shard.dtype):
         return func(shard._runs, size, **options | {"dtype": options.get("dtype") or shard.dtype})
@@ -204,7 +208,7 @@ def _new(func: Any, shard: PackedShard, size: Sequence[int], **options: Any) -> 
     return shard.with_runs(func(shard._runs, (size[0], shard._runs.shape[1]), **options))
 
 
-def _view(func: Any, shard: PackedShard, size: Sequence[int]) -> Any:
+def _view(func: Op, shard: PackedShard, size: Sequence[int]) -> Tensor | NotImplementedType:
     """`view_as`, and the flat view that FSDP keeps of each shard but never reads."""
     shape = func(torch.empty(shard.shape, device="meta"), size).shape
     if shape not in (shard.shape, (shard.numel(),)):
@@ -220,36 +224,40 @@ def _check_rows(shard: PackedShard, dim: int) -> None:
         )
 
 
-def _split(func: Any, shard: PackedShard, sizes: Any, dim: int = 0) -> list[PackedShard]:
+def _split(func: Op, shard: PackedShard, sizes: Any, dim: int = 0) -> list[PackedShard]:
     _check_rows(shard, dim)
     return [shard.with_runs(runs) for runs in func(shard._runs, sizes)]
 
 
-def _slice(func: Any, shard: PackedShard, dim: int = 0, *bounds: Any) -> Tensor:
+def _slice(func: Op, shard: PackedShard, dim: int = 0, *bounds: Any) -> Tensor:
     _check_rows(shard, dim)
     part = shard.with_runs(func(shard._runs, 0, *bounds))
     # Only a gather has more rows than the weight, and this cuts off its padding.
     return part.weight() if len(shard) > len(part) and part.is_whole else part
 
 
-def _pad(func: Any, shard: PackedShard, padding: Sequence[int], value: float = 0) -> Any:
+def _pad(
+    func: Op, shard: PackedShard, padding: Sequence[int], value: float = 0
+) -> Tensor | NotImplementedType:
     *others, after_rows = padding
     if len(padding) != 2 * shard.ndim or any(others):
         return NotImplemented
     return shard.with_runs(F.pad(shard._runs, (0, 0, 0, after_rows)))
 
 
-def _gather(func: Any, shard: PackedShard, *group: Any) -> PackedShard:
+def _gather(func: Op, shard: PackedShard, *group: Any) -> PackedShard:
     return shard.with_runs(func(shard._runs, *group))
 
 
-def _wait(func: Any, gathered: PackedShard) -> Tensor:
+def _wait(func: Op, gathered: PackedShard) -> Tensor:
     """Wait for a gather at once, since only then can its result become the weight."""
     private_api.COLLECTIVE_WAIT_OPS[0](gathered._runs)
     return gathered.weight() if gathered.is_whole else gathered.with_runs(gathered._runs)
 
 
-def _copy(func: Any, target: PackedShard, source: Tensor, non_blocking: bool = False) -> Any:
+def _copy(
+    func: Op, target: PackedShard, source: Tensor, non_blocking: bool = False
+) -> Tensor | NotImplementedType:
     if not isinstance(source, PackedShard):
         return NotImplemented
     if _layout_of(source) != _layout_of(target):
