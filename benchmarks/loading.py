@@ -31,7 +31,7 @@ from mxtensor.tensor.quantized import QuantizedTensor
 
 SHARD_BYTES = 100 * 10**6
 _SHARED = {"vocab_size": 8192, "hidden_size": 2048, "num_attention_heads": 16}
-# The layers of Llama 3.2 1B and of Qwen3-30B-A3B, with fewer of them.
+# The MLPs of Llama 3.2 1B and the experts of Qwen3-30B-A3B, with fewer of them.
 MODELS = {
     "dense": ("llama", {"intermediate_size": 8192, "num_hidden_layers": 12}),
     "experts": (
@@ -69,10 +69,13 @@ def write(folder: Path, model_name: str, layout: str) -> None:
     named = transformers.core_model_loading.revert_weight_conversion(model, model.state_dict())
     shards: list[dict[str, Tensor]] = [{}]
     for key, like in named.items():
-        parts = {"": torch.ones(like.shape, dtype=like.dtype)} if "_proj" not in key else None
+        if "_proj" in key:
+            parts = random_parts(layout, *like.shape)
+        else:
+            parts = {"": torch.ones(like.shape, dtype=like.dtype)}
         if sum(tensor.nbytes for tensor in shards[-1].values()) > SHARD_BYTES:
             shards.append({})
-        shards[-1] |= {key + s: t for s, t in (parts or random_parts(layout, *like.shape)).items()}
+        shards[-1] |= {key + suffix: part for suffix, part in parts.items()}
     weight_map = {}
     for number, shard in enumerate(shards):
         save_file(shard, folder / f"{number}.safetensors", {"format": "pt"})

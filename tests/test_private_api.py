@@ -60,7 +60,18 @@ _OVERRIDDEN = {"_apply", "_load_from_state_dict"}
 _NAMED_TUPLE = {"_asdict", "_field_defaults", "_fields", "_make", "_replace"}
 # Our own attributes in the pickles of earlier releases.
 _PICKLED = {"_head_dim", "_pages", "_scheme"}
-_CHECKPOINT_SUFFIXES = {"_blocks", "_global_scale", "_packed", "_scale", "_scales"}
+_CHECKPOINT_SUFFIXES = {
+    "_blocks",
+    "_global_scale",
+    "_packed",
+    "_scale",
+    "_scales",
+    "_by_row",
+    "_scale_inv",
+    "_scale_2",
+    "_weight_scale",
+    "_weight_scale_2",
+}
 # A class of ours may give these names to its own attributes, but on others they are PyTorch's.
 _OF_TORCH_CLASSES = {*dir(nn.Module()), *dir(Tensor)} - _OVERRIDDEN
 
@@ -731,6 +742,30 @@ def test_a_quantizer_method_that_transformers_drops_raises(monkeypatch):
     monkeypatch.delattr(HfQuantizer, "_process_model_after_weight_loading")
     with pytest.raises(RuntimeError, match=r"after_weight_loading.*an earlier transformers"):
         private_api.require_quantizer_methods()
+
+
+def test_from_pretrained_asks_the_wrapper_for_its_quantizer(mixtral, tmp_path, monkeypatch):
+    from transformers import modeling_utils
+
+    seen = []
+
+    def wrapper(original, config, asked, *args, **kwargs):
+        seen.append((config.model_type, config is mixtral.config, asked))
+        return original(config, None, *args, **kwargs)
+
+    monkeypatch.setattr(modeling_utils, "get_hf_quantizer", modeling_utils.get_hf_quantizer)
+    private_api.wrap_choice_of_quantizer(wrapper)
+    mixtral.save_pretrained(tmp_path)
+    type(mixtral).from_pretrained(tmp_path, config=mixtral.config, quantization_config="asked")
+    assert seen == [("mixtral", False, "asked")]
+
+
+def test_a_family_names_the_stored_tensors_that_it_does_not_need(mixtral):
+    from tests.support.language_models import small
+
+    assert private_api.unused_key_patterns(mixtral) == []
+    (pattern,) = private_api.unused_key_patterns(small("deepseek_v3"))
+    assert re.search(pattern, "model.layers.61.eh_proj.weight")
 
 
 def test_adapters_are_seen_once_added(mixtral):

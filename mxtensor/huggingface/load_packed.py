@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.core_model_loading import ConversionOps, WeightConverter
 from transformers.utils import cached_file
@@ -44,7 +44,7 @@ class AlreadyRead(ConversionOps):
         config: writers.Config | None,
         is_on_disk: Callable[[str], bool],
     ) -> None:
-        _check_files(model, paths)
+        _check_files(str(model.name_or_path), paths)
         tensors, metadata = folder.read_files({path: [] for path in paths})
         checkpoint = reading.Checkpoint.of(paths[0].parent, tensors, metadata, config)
         self.values = reading.shared_values(model, checkpoint)
@@ -80,7 +80,7 @@ class AlreadyRead(ConversionOps):
         """The conversion that takes every stored tensor, and gives every value to be placed."""
         return WeightConverter("^.+$", next(iter(self.values)), [self], force_cpu=True)
 
-    def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> dict[str, Tensor]:
+    def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> Any:
         in_fp32 = private_api.float32_patterns(model)
 
         def dtype_of(key: str) -> torch.dtype:
@@ -121,17 +121,17 @@ def has_weight_scales(model: nn.Module, paths: list[Path]) -> bool:
     return False
 
 
-def modelopt_config(model: PreTrainedModel, place: Path) -> writers.Config | None:
+def modelopt_config(name_or_path: str, place: Path) -> writers.Config | None:
     """The config in ModelOpt's own file, if the checkpoint whose tensors are in `place` has one."""
     path = place / writers.MODELOPT_FILE
-    if not path.exists() and not os.path.isdir(model.name_or_path) and "snapshots" in place.parts:
+    if not path.exists() and not os.path.isdir(name_or_path) and "snapshots" in place.parts:
         # transformers has not downloaded it. The Hub's cache keeps a model's files in
         # `<cache>/<repository>/snapshots/<commit>/<subfolder>`.
         cached, _, below = place.as_posix().rpartition("/snapshots/")
         commit, _, subfolder = below.partition("/")
         try:
             cached_file(
-                model.name_or_path,
+                name_or_path,
                 path.name,
                 revision=commit,
                 subfolder=subfolder,
@@ -139,18 +139,18 @@ def modelopt_config(model: PreTrainedModel, place: Path) -> writers.Config | Non
             )
         except OSError as error:
             raise ValueError(
-                f"{model.name_or_path!r} holds scaled weights, but has no quantization_config, and "
+                f"{name_or_path!r} holds scaled weights, but has no quantization_config, and "
                 f"its {path.name} can't be downloaded: {error}"
             ) from error
     return writers.from_modelopt_file(folder.read_json(path))
 
 
-def _check_files(model: PreTrainedModel, paths: list[Path]) -> None:
+def _check_files(name_or_path: str, paths: list[Path]) -> None:
     """Refuse what `load` would not open. transformers found these paths by following the index."""
     if not paths or any(path.suffix != ".safetensors" for path in paths):
         raise ValueError("a packed model loads only from safetensors files")
-    is_local = os.path.isdir(model.name_or_path)
-    home = os.path.abspath(model.name_or_path) if is_local else paths[0].parent
+    is_local = os.path.isdir(name_or_path)
+    home = os.path.abspath(name_or_path) if is_local else paths[0].parent
     for path in paths:
         if not Path(os.path.abspath(path)).is_relative_to(home):
             raise ValueError(

@@ -192,7 +192,7 @@ class MXQuantizer(HfQuantizer):
         else:
             if stored is None:
                 _warn_if_ignored(config)
-                stored = modelopt_config(model, paths[0].parent)
+                stored = modelopt_config(str(model.name_or_path), paths[0].parent)
             self.loader = AlreadyRead(model, paths, stored, self.is_on_disk)
             self.quantization_config = MXConfig._of_checkpoint(stored or {}, self.loader.packings)
         self.packings = self.loader.packings

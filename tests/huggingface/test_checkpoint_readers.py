@@ -60,7 +60,8 @@ def read_without_us():
 
 def assert_same_weights(ours, theirs, format):
     # They divide by NVFP4's global scale, where we multiply, so a rare tie rounds the other way.
-    limit = 2**-7 if format == "nvfp4" else 0
+    # Older versions of transformers also round Float8 scales to the model's dtype.
+    limit = {"nvfp4": 2**-7, "float8_tensorwise": 2**-6, "float8_rowwise": 2**-6}.get(format, 0)
     # Older versions of transformers keep the scales beside the dequantized weights.
     weights = {key: value for key, value in theirs.state_dict().items() if "_scale" not in key}
     torch.testing.assert_close(dequantized(ours), weights, rtol=limit, atol=0)

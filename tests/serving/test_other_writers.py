@@ -87,6 +87,18 @@ def test_a_checkpoint_loads_packed_with_its_writers_values(name, read):
     assert_gives_the_writers_logits(model, name)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["llmcompressor_nvfp4", "llmcompressor_fp8_block", "modelopt_fp8"])
+@torch.no_grad()
+def test_a_checkpoint_loads_onto_a_gpu(name):
+    model = mx.load(model_for(FOLDER / name), FOLDER / name, device="cuda")
+    assert_same(
+        {k: v.cpu() for k, v in dequantized(model).items()}, dequantized(load(FOLDER / name))
+    )
+    wanted = torch.tensor(json.loads((FOLDER / name / "logits.json").read_text()))
+    assert relative_error(model.bfloat16()(TOKENS.cuda()).logits.float().cpu(), wanted) < 0.05
+
+
 @pytest.mark.filterwarnings("ignore:.*global scale")
 @pytest.mark.parametrize(
     "name", ["llmcompressor_nvfp4", "modelopt_nvfp4", "modelopt_fp8", "llmcompressor_fp8_block"]
