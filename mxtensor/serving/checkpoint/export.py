@@ -90,7 +90,7 @@ def _refuse(engine: Engine, problems: Iterable[str | None]) -> None:
 
 def _problems(model: nn.Module, packings: Packings, engine: Engine) -> Iterator[str | None]:
     library = library_of(model)
-    if library is None or "architectures" not in library.config_files(model)[CONFIG]:
+    if library is None or "architectures" not in library.config_files(model, None)[CONFIG]:
         yield f"{type(model).__name__} is not a transformers model; leave out the engine"
     stored = _stored_layers(model, packings)
     yield from (_format_problem(layer, engine) for layer in stored)
