@@ -107,7 +107,7 @@ def convert_to_mx(
     if not any(isinstance(choice.outcome, Recipe) for choice in choices):
         warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=2)
     else:
-        warn_about_left(model, choices, skip, "convert_to_mx")
+        warn_about_left(model, choices, skip, packs=False)
     for set_loss_fused in layers.LOSS_FUSERS:
         set_loss_fused(model, fuse_loss)
 

@@ -36,7 +36,7 @@ class Left(NamedTuple):
     elements: int
 
 
-def warn_about_unmatched(model: nn.Module, patterns: list[str], stacklevel: int = 3) -> None:
+def warn_about_unmatched(model: nn.Module, patterns: list[str]) -> None:
     """Warn about each glob that names no module with a weight matrix, which is probably a typo."""
     names = [
         name
@@ -45,11 +45,11 @@ def warn_about_unmatched(model: nn.Module, patterns: list[str], stacklevel: int 
     ]
     for pattern in patterns:
         if first_match(names, [pattern]) is None:
-            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=stacklevel)
+            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
 
 
 def warn_about_left(
-    model: nn.Module, choices: Iterable[Choice], skip: list[str], caller: str, stacklevel: int = 3
+    model: nn.Module, choices: Iterable[Choice], skip: list[str], *, packs: bool
 ) -> None:
     """Warn if more than `MOST_LEFT` of the model's matmul weights is left by default.
 
@@ -57,10 +57,9 @@ def warn_about_left(
         model: The model, before the choices are applied.
         choices: What is to become of each of its layers.
         skip: The user's globs, which also excuse modules that are not layers.
-        caller: The name of the public function, for the message.
-        stacklevel: As for `warnings.warn`.
+        packs: Whether the caller is `quantize_weights`, and not `convert_to_mx`.
     """
-    left, total = left_by_default(model, choices, skip)
+    left, total = _left_by_default(model, choices, skip, packs=packs)
     elements = sum(module.elements for module in left)
     if elements <= MOST_LEFT * total:
         return
@@ -72,6 +71,7 @@ def warn_about_left(
         f"{first.name!r}{f' and {len(others)} more' if others else ''} ({first.reason})"
         for first, *others in groups[:_MOST_REASONS]
     ]
+    caller, stacklevel = ("quantize_weights", 4) if packs else ("convert_to_mx", 3)
     warnings.warn(
         f"{caller} left {elements / total:.0%} of the model's matmul weights in high precision: "
         f"{', '.join(examples)}. explain(model) lists them; name them in skip= to silence this",
@@ -79,8 +79,8 @@ def warn_about_left(
     )
 
 
-def left_by_default(
-    model: nn.Module, choices: Iterable[Choice], skip: list[str]
+def _left_by_default(
+    model: nn.Module, choices: Iterable[Choice], skip: list[str], *, packs: bool
 ) -> tuple[list[Left], int]:
     """The modules that are left unasked, and the number of all the model's matmul weights.
 
@@ -100,8 +100,8 @@ def left_by_default(
         total += elements
         if choice := by_module.get(module):
             is_unasked = isinstance(choice.outcome, str) and not choice.is_expected
-            # An earlier call may have taken it.
-            if is_unasked and layers.state_of(module) is None:
+            was_taken = layers.is_packed(module) if packs else layers.state_of(module) is not None
+            if is_unasked and not was_taken:
                 left.append(Left(name, str(choice.outcome), elements))
         elif first_match([name], skip) is None:
             left.append(Left(name, why_not_a_layer(model, name, module), elements))

@@ -15,6 +15,7 @@ _TOWERS = {
     "vision_config": "it is part of a vision tower",
     "audio_config": "it is part of an audio tower",
 }
+REASONS = (TASK_HEAD, PROJECTOR, *_TOWERS.values())
 
 
 def parts_to_leave(model: nn.Module) -> dict[nn.Module, str]:

@@ -12,7 +12,7 @@ from mxtensor.serving import embedding, state_dicts, trained
 from mxtensor.serving.calibration.run import calibrate
 from mxtensor.serving.calibration.samples import Calibration
 from mxtensor.serving.libraries import library_of
-from mxtensor.serving.selection import choose_batches
+from mxtensor.serving.selection import choose_batches, revert_left_parts
 from mxtensor.serving.state import Batch, PackedState, Packing, frozen_weights
 from mxtensor.serving.weight_shard import placeholder_of
 from mxtensor.tensor.quantized import QuantizedTensor
@@ -114,6 +114,7 @@ def pack_layers(
     """Pack the batches, to nearest unless `ready` has the results, by the weights' `id`."""
     for modules, packing in batches:
         pack_batch(modules, packing, ready, as_trained=as_trained)
+    revert_left_parts(model)
     finish(model)
 
 

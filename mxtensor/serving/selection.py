@@ -15,7 +15,7 @@ from mxtensor import private_api
 from mxtensor.quant_kernels.formats.table import block_label
 from mxtensor.serving import embedding
 from mxtensor.serving.state import Batch, Packing
-from mxtensor.training import layers, swap
+from mxtensor.training import layers, model_parts, swap
 from mxtensor.training.choice import (
     Choice,
     FilterFn,
@@ -78,8 +78,18 @@ def choose_batches(
         warnings.warn("quantize_weights packed no layer; explain(model) says why", stacklevel=3)
     else:
         final = [replace(c, outcome=reasons[c.module] or c.outcome) for c in choices]
-        warn_about_left(model, final, globs, "quantize_weights", stacklevel=4)
+        warn_about_left(model, final, globs, packs=True)
     return batches
+
+
+def revert_left_parts(model: nn.Module) -> None:
+    """Return to high precision the heads and towers that were converted, and are not to be packed.
+
+    They would go on quantizing at every call, and the model would differ from its checkpoint.
+    """
+    for module in filter(layers.training_state_of, model.modules()):
+        if vars(module).get(LEFT_BECAUSE) in model_parts.REASONS and not swap.is_rewrapped(module):
+            layers.revert_layer(module)
 
 
 def _reasons_to_leave(model: nn.Module, choices: list[Choice]) -> Mapping[nn.Module, str | None]:

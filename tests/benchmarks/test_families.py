@@ -8,7 +8,7 @@ from benchmarks.families.checks import FAILS, NOT_RUN, PASSES, WARNS, Result, ch
 from mxtensor.serving.state import PackedState
 from mxtensor.training import coverage
 
-SAMPLE = {"falcon": PASSES, "llama4_text": PASSES, "jamba": PASSES, "dbrx": WARNS}
+SAMPLE = {"falcon": PASSES, "llama4_text": PASSES, "bert": PASSES, "dbrx": WARNS}
 
 
 @pytest.mark.parametrize("family", SAMPLE)

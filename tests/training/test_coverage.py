@@ -81,10 +81,11 @@ def test_tables_and_convolutions_are_not_matmul_weights(caller):
     assert not warnings_of(caller, model)
 
 
-def test_layers_that_an_earlier_call_took_are_not_left():
+def test_a_layer_that_an_earlier_call_converted_is_left_only_by_packing():
     model = model_with(narrow=nn.Linear(16, 512))
     mx.convert_to_mx(model, "nvfp4")
     assert not warnings_of("convert_to_mx", model)
+    assert warnings_of("quantize_weights", model)
 
 
 @each_call
