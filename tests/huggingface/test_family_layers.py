@@ -76,6 +76,20 @@ def test_it_pickles_and_reverts(family):
     assert_same(step(layer, inputs), plain)
 
 
+@pytest.mark.parametrize("family", ["llama4_text", "jetmoe", "inkling_text"])
+def test_calibration_beats_rounding_to_nearest(family):
+    stock, tokens = tiny_model(family).eval(), torch.randint(128, (4, 32))
+    only_it = {"filter_fn": lambda _, name: name == LAYERS[family][0]}
+    nearest = mx.quantize_weights(copy.deepcopy(stock), "nvfp4", **only_it)
+    calibrated = mx.quantize_weights(copy.deepcopy(stock), "nvfp4", calibration=[tokens], **only_it)
+    # The median, since a router's near tie changes a token's logits wholly.
+    errors = [
+        (model(tokens).logits - stock(tokens).logits).norm(dim=-1).median()
+        for model in (calibrated, nearest)
+    ]
+    assert 0 < errors[0] < 0.9 * errors[1]
+
+
 def test_llama4_multiplies_only_the_chosen_tokens(monkeypatch):
     layer, inputs = layer_and_inputs("llama4_text")
     grouped, sizes = TrainingState.grouped, []

@@ -126,7 +126,8 @@ class Tap:
         experts = len(next(iter(layers.weights_of(module).values())))
 
         def unrouted(value: Tensor) -> Tensor:
-            real = None if value.is_floating_point() else real_rows(value, self.listener.masks)
+            is_index = isinstance(value, Tensor) and not value.is_floating_point()
+            real = real_rows(value, self.listener.masks) if is_index else None
             return value if real is None else value.masked_fill(~real[:, None], experts)
 
         return tuple(map(unrouted, args)), {key: unrouted(value) for key, value in kwargs.items()}
