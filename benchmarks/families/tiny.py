@@ -23,9 +23,8 @@ def tiny_model(family: str) -> PreTrainedModel:
     cls = getattr(transformers, MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family])
     config = _shrunk(transformers.CONFIG_MAPPING[family])
     # Of a family with several parts, the language model may take only its own part's config.
-    config = next(
-        (part for part in vars(config).values() if type(part) is cls.config_class), config
-    )
+    own_parts = [part for part in vars(config).values() if type(part) is cls.config_class]
+    config = own_parts[0] if own_parts else config
     with torch.device("meta"):
         size = cls(copy.deepcopy(config)).num_parameters()
     if size > MOST_PARAMETERS:

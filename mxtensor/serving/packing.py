@@ -69,7 +69,8 @@ def quantize_weights(
         device: With `calibration`, where to run one block at a time. By default, where it is.
 
     Returns:
-        The same model. If no layer was packed, there is a warning, and `explain` says why.
+        The same model. There is a warning if no layer was packed, or if more than a tenth of the
+        matmul weights was left by default, and `explain` says why.
 
     Raises:
         TypeError: If `model` is not a module, or a batch is not a tensor or a dict.
