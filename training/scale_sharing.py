@@ -35,7 +35,8 @@ def siblings_in(model: nn.Module) -> Iterator[list[nn.Module]]:
         inner = {name: getattr(child, "base_layer", child) for name, child in children}
         linear = {name: child for name, child in inner.items() if _is_linear(child)}
         if len(linear) > 1:
-            for names in *JOINED_NAMES, *called_on_one_input(type(parent), frozenset(linear)):
+            cls: type = type(parent)
+            for names in *JOINED_NAMES, *called_on_one_input(cls, frozenset(linear)):
                 found = [layer for name, layer in linear.items() if name in names]
                 if len(found) > 1:
                     yield found

@@ -69,7 +69,7 @@ class _DataFlow(ast.NodeVisitor):
             return self.values_of(node.body) | self.values_of(node.orelse)
         # An expression that is repeated has the same value, unless its variables have changed.
         operands = (self.values_of(part) for part in ast.walk(node) if isinstance(part, ast.Name))
-        return frozenset({(ast.dump(node), *operands)})
+        return frozenset({(ast.dump(node), tuple(operands))})
 
     def visit_Name(self, node: ast.Name) -> None:
         if isinstance(node.ctx, ast.Store):

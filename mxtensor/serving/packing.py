@@ -42,7 +42,8 @@ def quantize_weights(
 ) -> Model:
     """Replace a model's weights by frozen, packed `MXTensor`s or `Float8Tensor`s, in place.
 
-    Layers are chosen as by `convert_to_mx`. A weight that is already packed in `format` is kept.
+    Layers are chosen as by `convert_to_mx`, but a transformers model's classifier, projector and
+    vision or audio tower are left too. A weight that is already packed in `format` is kept.
     Gradients still pass through a packed layer to its input, so adapters can train on top of it.
 
     Args:

@@ -30,6 +30,14 @@ os.environ |= {
 ONE_RANK = {"world_size": 1, "rank": 0, "local_rank": 0, "backend": "gloo"}
 
 
+def poisoned(model):
+    """The model, with NaN for its global scales, so that one that is never loaded shows."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("weight_global_scale"):
+            parameter.data.fill_(torch.nan)
+    return model
+
+
 def vllm_loader(store):
     from vllm import distributed
     from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
@@ -61,7 +69,7 @@ def vllm_loader(store):
         loader = get_model_loader(config.load_config)
         with set_current_vllm_config(config):
             model = loader.create_model(config, model_config)
-            loader.load_weights(model, model_config)
+            loader.load_weights(poisoned(model), model_config)
         return model
 
     return load
@@ -89,7 +97,7 @@ def sglang_loader(store):
             quantization = loader._get_quantization_config(model_config, load_config)
             model = loader._initialize_model(model_config, load_config, quantization)
             weights = loader.DefaultModelLoader(load_config)._get_all_weights(model_config, model)
-            model.load_weights(weights)
+            poisoned(model).load_weights(weights)
         return model
 
     return load

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import mxtensor as mx
+from mxtensor.tools.cli import placement
 from mxtensor.tools.cli.main import main
 from tests.support.language_models import assert_same_model, on_meta, small
 
@@ -132,3 +133,60 @@ def test_a_bad_calibration_is_one_line_and_writes_nothing(source, tmp_path):
     with pytest.raises(SystemExit, match="impossible"):
         quantize(source, out, "--tokens=8", "--bits=3", "--calibrate")
     assert not out.exists()
+
+
+def test_it_exports_float8_and_says_what_it_left(source, tmp_path, capsys):
+    options = ["--format=float8_rowwise", "--activations=float8", "--engine=sglang", "--tokens=8"]
+    quantize(source, tmp_path / "out", *options)
+    assert "1 left in high precision: it is the output head" in capsys.readouterr().out
+    want = AutoModelForCausalLM.from_pretrained(source)
+    mx.quantize_weights(want, "float8_rowwise", "float8")
+    assert_same_model(mx.load(on_meta(want), tmp_path / "out"), want)
+    assert "qkv_proj" in (tmp_path / "out/config.json").read_text()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--engine=sglang", "choose from mxfp8 with mxfp8 activations"),
+        ("--engine=vllm --skip=*.v_proj", "pack them alike"),
+        ("--engine=vllm --format=nvfp4 --activations=nvfp4", "add --calibrate"),
+        ("--engine=sglang --format=nvfp4 --calibrate --bits=6", "drop --bits"),
+        ("--format=float8_rowwise --calibrate", "only MX formats"),
+    ],
+)
+def test_it_refuses_before_the_slow_work(options, message, source, tmp_path, monkeypatch):
+    monkeypatch.delattr("mxtensor.tools.perplexity.predictions")
+    with pytest.raises(SystemExit, match=message):
+        quantize(source, tmp_path / "out", "--tokens=8", *options.split())
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("calibrates", [False, True])
+def test_a_model_that_does_not_fit_gives_the_same(
+    calibrates, source, tmp_path, capsys, monkeypatch, device
+):
+    (text := tmp_path / "text").write_text(words(torch.randint(64, (1200,))))
+    options = [f"--device={device}", "--format=nvfp4", "--tokens=64", "--text", text]
+    options += ["--calibrate", text] if calibrates else []
+    perplexities = []
+    for fits in True, False:
+        monkeypatch.setattr(placement, "fits", lambda *_, fits=fits: fits)
+        quantize(source, tmp_path / str(fits), *options)
+        printed = capsys.readouterr().out
+        assert ("a block at a time" in printed) != fits
+        figures = re.findall(r"(?:before|after) +[\d.]+ +([\d.]+)", printed)
+        perplexities.append(list(map(float, figures)))
+    assert len(perplexities[0]) == 2
+    assert perplexities[1] == pytest.approx(perplexities[0], rel=1e-3)
+
+
+@pytest.mark.gpu
+def test_only_the_running_block_is_on_the_card():
+    model, seen = mx.quantize_weights(small("llama"), "nvfp4"), []
+    weight = lambda: model.model.layers[0].mlp.down_proj.weight  # noqa: E731
+    model.lm_head.register_forward_pre_hook(lambda *_: seen.append(weight().device.type))
+    with placement.block_by_block(model, torch.device("cuda")), torch.no_grad():
+        assert model(torch.arange(8, device="cuda")[None]).logits.is_cuda
+    assert seen == ["cpu"]
+    assert {parameter.device.type for parameter in model.parameters()} == {"cpu"}

@@ -30,16 +30,50 @@ class Row(NamedTuple):
     experts: Support
 
 
+class Limit(NamedTuple):
+    """What an engine's code for some family of models can't do, though the engine can.
+
+    Attributes:
+        advice: How to stay within the limit.
+        formats: The formats that the family's `layers` may have, or None for any.
+        layers: A glob for the stored names of the layers that `formats` is about.
+        mixes: Whether the packed layers may differ in format.
+        skips: Whether layers may be left in high precision, besides heads, routers and towers.
+    """
+
+    advice: str
+    formats: tuple[str, ...] | None = None
+    layers: str = "*"
+    mixes: bool = True
+    skips: bool = True
+
+
+_EIGHT_BITS = ("mxfp8", "float8_tensorwise", "float8_rowwise", "float8_blockwise")
+_UNPACKED = Limit("leave the model unpacked", ())
+_ROWWISE = Limit("choose float8_rowwise", ("float8_rowwise",))
+_NO_TENSOR_SCALE = Limit(
+    "choose mxfp8, mxfp4 or float8_rowwise", ("mxfp8", "mxfp4", "float8_rowwise")
+)
+_NO_FOUR_BITS = Limit("choose a format of 8 bits", _EIGHT_BITS)
+_WIDE_SHARED_EXPERTS = Limit(
+    "skip the shared experts, or choose a format of 8 bits", _EIGHT_BITS, "*.shared_experts.*"
+)
+_ONE_FORMAT = Limit("pack in one format", mixes=False)
+_UNIFORM = Limit("pack in one format, and skip no layer", mixes=False, skips=False)
+
+
 class Engine(NamedTuple):
     """A serving engine, as of one version.
 
     Attributes:
         formats: It refuses or misreads any formats that are not here.
+        limits: The families that have each limit, by their `model_type`.
     """
 
     title: str
     version: str
     formats: dict[Formats, Row]
+    limits: dict[Limit, tuple[str, ...]]
 
     def support(self, formats: Formats, *, experts: bool) -> Support:
         row = self.formats.get(formats, Row(NO, NO))
@@ -66,6 +100,11 @@ ENGINES = {
             ("float8_blockwise", None): Row(YES, NO),
             ("float8_blockwise", "float8"): Row(YES, YES),
         },
+        {
+            _NO_TENSOR_SCALE: ("bloom",),
+            _ONE_FORMAT: ("gemma3n_text",),
+            _UNIFORM: ("falcon_h1", "minicpm3", "zamba2"),
+        },
     ),
     "sglang": Engine(
         "SGLang",
@@ -85,16 +124,14 @@ ENGINES = {
             ("float8_rowwise", "float8"): Row(YES, YES),
             ("float8_blockwise", "float8"): Row(YES, YES),
         },
+        {
+            _UNPACKED: ("falcon_h1", "gpt_bigcode", "lfm2_vl", "olmo", "stablelm"),
+            _ROWWISE: ("beam",),
+            _NO_TENSOR_SCALE: ("gemma3n_text", "gemma4_unified_assistant"),
+            _NO_FOUR_BITS: ("minicpm3",),
+            _WIDE_SHARED_EXPERTS: ("afmoe", "glm4_moe", "param2moe", "sarvam_moe"),
+            _ONE_FORMAT: ("afmoe", "gemma4_unified", "qwen2_5_vl", "qwen3_vl"),
+            _UNIFORM: ("hrm_text", "opt"),
+        },
     ),
 }
-
-JOINED_AS = {
-    "q_proj": ("qkv_proj",),
-    "query": ("qkv_proj",),
-    "q_a_proj": ("fused_qkv_a_proj", "fused_qkv_a_proj_with_mqa"),
-    "in_proj_qkv": ("in_proj_qkvz",),
-    "in_proj_b": ("in_proj_ba",),
-    "gate_proj": ("gate_up_proj",),
-    "w1": ("w13", "gate_up_proj"),
-}
-"""What engines call the layer that they join siblings into, by the name of the first sibling."""

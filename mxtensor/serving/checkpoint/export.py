@@ -1,6 +1,6 @@
 """Refusing a model that a serving engine would refuse or misread, and naming the fix."""
 
-import re
+import fnmatch
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
@@ -9,18 +9,17 @@ from torch import nn
 
 from mxtensor.quant_kernels.formats.table import check_choice
 from mxtensor.serving.checkpoint import description, standard
-from mxtensor.serving.checkpoint.engines import BLACKWELL, ENGINES, JOINED_AS, NO, ROUNDS, Engine
+from mxtensor.serving.checkpoint.engine_names import EXPERT, with_engine_names
+from mxtensor.serving.checkpoint.engines import BLACKWELL, ENGINES, NO, ROUNDS, Engine, Limit
 from mxtensor.serving.checkpoint.folder import CONFIG
 from mxtensor.serving.checkpoint.manifest import KEY
 from mxtensor.serving.checkpoint.standard import Packings
 from mxtensor.serving.libraries import library_of
 from mxtensor.serving.state import Packing
 from mxtensor.training import layers
-from mxtensor.training.choice import ROUTER, is_router
+from mxtensor.training.choice import ROUTER, is_router, output_heads
 from mxtensor.training.model_parts import parts_to_leave
 from mxtensor.training.scale_sharing import JOINED_NAMES
-
-_EXPERT = re.compile(r"(.*\.experts)\.\d+\.")
 
 
 class StoredLayer(NamedTuple):
@@ -65,22 +64,13 @@ def check_packed(model: nn.Module, packings: Packings, engine: Engine) -> None:
 
 
 def config_for(engine: Engine, model: nn.Module, config: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint's `quantization_config`, with its layers under the engines' own names too.
-
-    An engine that misses a layer in the config may give it the wrong format without a word.
-    """
+    """A checkpoint's `quantization_config` as the engine needs it, after a last check."""
     if not config[KEY]["original_names"] or not description.is_standard(config):
         raise ValueError(
             f"{engine.title} can't serve this model: its packed weights can't be split and named "
             "as its family's published ones; skip its experts, or choose another format"
         )
-    prefix = f"{model.base_model_prefix}."
-    groups = {
-        name: group | {"targets": _spellings(group["targets"], prefix)}
-        for name, group in config["config_groups"].items()
-    }
-    ignored = _spellings(config["ignore"], prefix) + _unpacked_towers(model)
-    return config | {"config_groups": groups, "ignore": ignored}
+    return with_engine_names(config, model)
 
 
 def _refuse(engine: Engine, problems: Iterable[str | None]) -> None:
@@ -97,6 +87,28 @@ def _problems(model: nn.Module, packings: Packings, engine: Engine) -> Iterator[
     yield standard.obstacle(model, packings, original_names=True)
     yield from _plain_layer_problems(model, packings)
     yield from map(_join_problem, _joined(stored))
+    config: Any = model.config
+    families = {config.model_type, config.get_text_config().model_type}
+    for limit, limited in engine.limits.items():
+        for family in families.intersection(limited):
+            if _exceeds(limit, model, packings, stored):
+                yield f"its code for {family} can't load layers that are packed so; {limit.advice}"
+
+
+def _exceeds(limit: Limit, model: nn.Module, packings: Packings, stored: list[StoredLayer]) -> bool:
+    packed = {layer.name: layer.packing for layer in stored if layer.packing}
+    formats = {packed[name].format for name in fnmatch.filter(packed, limit.layers)}
+    if limit.formats is not None and not formats.issubset(limit.formats):
+        return True
+    if not limit.mixes and len(set(packed.values())) > 1:
+        return True
+    if limit.skips or not packed:
+        return False
+    accounted_for = {*packings, *output_heads(model), *parts_to_leave(model)}
+    return any(
+        layers.kind_of(module) and module not in accounted_for and not is_router(model, name)
+        for name, module in model.named_modules()
+    )
 
 
 def _stored_layers(model: nn.Module, packings: Packings) -> list[StoredLayer]:
@@ -114,7 +126,7 @@ def _stored_layers(model: nn.Module, packings: Packings) -> list[StoredLayer]:
 def _format_problem(layer: StoredLayer, engine: Engine) -> str | None:
     if layer.packing is None:
         return None
-    format, experts = layer.packing.format, bool(_EXPERT.match(layer.name))
+    format, experts = layer.packing.format, bool(EXPERT.match(layer.name))
     if engine.support((format, layer.packing.activations), experts=experts) is not NO:
         return None
     served = [pair for pair in engine.formats if engine.support(pair, experts=experts) is not NO]
@@ -128,11 +140,11 @@ def _format_problem(layer: StoredLayer, engine: Engine) -> str | None:
 
 def _plain_layer_problems(model: nn.Module, packings: Packings) -> Iterator[str]:
     """The packed layers that engines build without a thought of the format."""
-    parts = parts_to_leave(model)
+    parts, heads = parts_to_leave(model), output_heads(model)
     for name, module in model.named_modules():
         if module not in packings:
             continue
-        if module is model.get_output_embeddings():
+        if module in heads:
             reason = "it is the output head" if _block_height(packings[module]) > 1 else None
         else:
             reason = ROUTER if is_router(model, name) else parts.get(module)
@@ -148,7 +160,7 @@ def _joined(stored: list[StoredLayer]) -> Iterable[list[StoredLayer]]:
         parent, _, leaf = layer.name.rpartition(".")
         if leaf in first_names:
             groups.setdefault((parent, first_names[leaf]), []).append(layer)
-        if expert := _EXPERT.match(layer.name):
+        if expert := EXPERT.match(layer.name):
             groups.setdefault((expert[1], None), []).append(layer)
     return [group for group in groups.values() if len(group) > 1]
 
@@ -172,29 +184,3 @@ def _join_problem(group: list[StoredLayer]) -> str | None:
 def _block_height(packing: Packing) -> int:
     """How many rows share each of the stored scales, unless the whole matrix shares one."""
     return max(packing.scheme.block[0], 1)
-
-
-def _spellings(names: list[str], base_prefix: str) -> list[str]:
-    """The names, those of the layers that they are joined into, and each without the prefix."""
-    joined = []
-    for name in names:
-        parent, dot, leaf = name.rpartition(".")
-        if not _EXPERT.match(name):
-            joined += [parent + dot + whole for whole in JOINED_AS.get(leaf, ())]
-    names = [*names, *joined]
-    return list(dict.fromkeys([*names, *(name.removeprefix(base_prefix) for name in names)]))
-
-
-def _unpacked_towers(model: nn.Module) -> list[str]:
-    """Patterns for all that is in the model's towers and projectors, which engines rename."""
-    parts = parts_to_leave(model)
-    stored = standard.stored_weights(model, parts, original_names=True)
-    others = [m for m in model.modules() if layers.kind_of(m) and m not in parts]
-    taken = {
-        word
-        for key in standard.stored_weights(model, others, original_names=True)
-        for word in key.split(".")
-    }
-    # The first word of its name that no other layer has, such as "vision_tower".
-    own_words = ([word for word in key.split(".")[:-2] if word not in taken] for key in stored)
-    return sorted({rf"re:(.*\.)?{re.escape(words[0])}\." for words in own_words if words})

@@ -36,7 +36,7 @@ def obstacle(model: nn.Module, packings: Packings, *, original_names: bool) -> s
                 # Serving engines would take a packed table's codes for its values.
                 return f"{name!r} is packed along with the embedding that it is tied to; skip it"
             if axis != weight.ndim - 1:
-                return f"{name!r} has its inputs first in its weight; skip layers of its kind"
+                return f"the weight of {name!r} is stored transposed; skip layers of its kind"
             if weight.shape[axis] % block:
                 return (
                     f"the {weight.shape[axis]} inputs of {name!r} are not whole blocks of "

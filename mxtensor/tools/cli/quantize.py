@@ -48,6 +48,8 @@ def run(
     """
     if bits is not None and not calibrate:
         raise ValueError("--bits needs --calibrate, which finds where to spend them")
+    if calibrate and packing.scheme.format.is_float8:
+        raise ValueError(f"--calibrate takes only MX formats, not {packing.format}")
     if isinstance(calibrate, Path) and not calibrate.exists():
         raise ValueError(f"there is no file {str(calibrate)!r} to calibrate on")
     if out.resolve() == Path(source).resolve():
@@ -119,9 +121,16 @@ def _check_export(
     export.check_plan(model, packings, reader)
     if not calibrates and any(packing.activations == "nvfp4" for packing in packings.values()):
         raise ValueError(f"{reader.title} needs fixed scales for NVFP4 inputs; add --calibrate")
-    if mixes:
-        widened = {module: packing.with_format(WIDE_FORMAT) for module, packing in packings.items()}
+    if not mixes:
+        return
+    # The budget may widen any of the batches. One, and then all, stand for the other cases.
+    for chosen in batches[:1], batches:
+        widened = {
+            module: packing.with_format(WIDE_FORMAT)
+            for modules, packing in chosen
+            for module in modules
+        }
         try:
-            export.check_plan(model, widened, reader)
+            export.check_plan(model, packings | widened, reader)
         except ValueError as error:
             raise ValueError(f"{error}; or drop --bits, which adds {WIDE_FORMAT}") from None
