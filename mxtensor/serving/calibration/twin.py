@@ -122,13 +122,22 @@ class Tap:
     def _unroute_padding(
         self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
     ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
-        """Send padding to no expert, since no mask fits the rows once they are sorted."""
+        """Send padding to no expert, since no mask fits the rows once they are sorted.
+
+        Its expert becomes one that does not exist, and its values become zeros.
+        """
+        if not all(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
+            return args, kwargs  # These are sorted already, and come with a list of their counts.
         experts = len(next(iter(layers.weights_of(module).values())))
+        # Llama 4 gives each expert a copy of all the tokens, with zeros for those of the others.
+        masks = [*self.listener.masks, *(mask.repeat(experts, 1) for mask in self.listener.masks)]
 
         def unrouted(value: Tensor) -> Tensor:
-            is_index = isinstance(value, Tensor) and not value.is_floating_point()
-            real = real_rows(value, self.listener.masks) if is_index else None
-            return value if real is None else value.masked_fill(~real[:, None], experts)
+            real = real_rows(value, masks)
+            if real is None:
+                return value
+            is_padding = ~real.view(*value.shape[:-1], 1)
+            return value.masked_fill(is_padding, 0 if value.is_floating_point() else experts)
 
         return tuple(map(unrouted, args)), {key: unrouted(value) for key, value in kwargs.items()}
 

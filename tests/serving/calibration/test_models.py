@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 import mxtensor as mx
+from benchmarks.families.tiny import tiny_model
 from mxtensor.huggingface import own_text
 from mxtensor.serving.calibration import block_run, weights
 from mxtensor.serving.calibration.calibrator import Calibrator
@@ -111,16 +112,20 @@ def test_generated_text_reaches_every_learned_position(family, length, monkeypat
     assert sum(batch["input_ids"].numel() for batch in batches) == 64
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "llama4_text"])
 @pytest.mark.filterwarnings("ignore:these saw fewer")
 def test_padding_does_not_count(family):
-    model, ids = small(family), torch.randint(3, 64, (8, 32))
+    model, ids = tiny_model(family), torch.randint(3, 64, (8, 32))
     mask = torch.arange(32) < torch.randint(12, 32, (8, 1))
     results = [
         packed(model, calibration={"input_ids": ids.where(mask, pad), "attention_mask": mask})
         for pad in (0, 7)
     ]
     assert_same(*map(dequantized, results))
+
+
+def test_experts_that_are_given_sorted_tokens():
+    assert share_of_nearest(tiny_model("jetmoe").eval(), token_batches(3)) < 0.6
 
 
 @pytest.mark.parametrize("batch_first", [True, False])
