@@ -55,10 +55,11 @@ def rows(task: Task, formats: list[str], methods: list[str]) -> Iterator[Row]:
 
 
 def record(path: Path, row: Row, device: torch.device) -> None:
-    """Add a row to a file of results, in place of any for the same model, format and method."""
+    """Add a row to a file of results, in place of any for the same run."""
     old = results.load(path).get(SUITE) if path.exists() else None
     table = {
-        (r["model"], r["format"], r["method"]): r for r in [*(old["rows"] if old else []), row]
+        (r["model"], r["tokens"], r["format"], r["method"]): r
+        for r in [*(old["rows"] if old else []), row]
     }
     setup = results.describe_setup(device_name(device), ["torch", "llmcompressor"])
     setup = (old["setup"] if old else {}) | setup
@@ -71,7 +72,12 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--formats", nargs="+", default=["mxfp4", "nvfp4"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["nearest", "calibrated"])
     parser.add_argument("--tokens", type=int, default=16_384, help="to calibrate on")
-    parser.add_argument("--images", type=Path, help="a folder of photographs, for an image model")
+    parser.add_argument(
+        "--images",
+        type=Path,
+        nargs="+",
+        help="folders of photographs: to calibrate on, and to judge on",
+    )
     parser.add_argument(
         "--cache", type=Path, help="keep each model's generated text in this folder"
     )

@@ -25,7 +25,8 @@ from mxtensor.huggingface import own_text
 from mxtensor.tools import perplexity
 
 _JUDGED_TOKENS = 4096
-_JUDGED_IMAGES = 24
+_FEWEST_JUDGED_CROPS = 24
+_CROPS_PER_JUDGED_IMAGE = 3
 _BATCH = 8
 
 
@@ -39,7 +40,7 @@ class Task(NamedTuple):
 
 
 @torch.no_grad()
-def load(name: str, tokens: int, images: Path | None, cache: Path | None) -> Task:
+def load(name: str, tokens: int, images: list[Path] | None, cache: Path | None) -> Task:
     """Return the task of a causal language model, an image classifier or a text encoder."""
     config = AutoConfig.from_pretrained(name)
     if hasattr(config, "image_size"):
@@ -106,15 +107,24 @@ def _encoder(name: str, tokens: int) -> Task:
     return Task(model, batches, count, judge)
 
 
-def _image_classifier(name: str, tokens: int, folder: Path) -> Task:
-    """Calibrated on random crops of every other photograph, and judged on crops of the rest."""
+def _image_classifier(name: str, tokens: int, folders: list[Path]) -> Task:
+    """Calibrated on random crops of the first folder's photographs, and judged on the others'.
+
+    A lone folder's photographs are dealt out to the two in turn.
+    """
     model = AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32)
     side = model.config.image_size
     per_image = (side // model.config.patch_size) ** 2 + 1
-    files = sorted(path for path in folder.iterdir() if path.suffix in (".jpg", ".png"))
+    first, *others = (
+        sorted(path for path in folder.iterdir() if path.suffix in (".jpg", ".png"))
+        for folder in folders
+    )
+    seen_files = first if others else first[::2]
+    judged_files = [path for files in others for path in files] or first[1::2]
+    count = max(_FEWEST_JUDGED_CROPS, _CROPS_PER_JUDGED_IMAGE * len(judged_files))
     torch.manual_seed(0)
-    seen = _crops(files[::2], tokens // per_image, side)
-    judged = _crops(files[1::2], _JUDGED_IMAGES, side)
+    seen = _crops(seen_files, tokens // per_image, side)
+    judged = _crops(judged_files, count, side)
 
     @torch.no_grad()
     def predictions(classifier: PreTrainedModel) -> Tensor:
