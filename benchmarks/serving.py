@@ -18,10 +18,12 @@ CONTENDERS = {
     "mxfp8": ("mxfp8", None),
     "mxfp4": ("mxfp4", None),
     "nvfp4": ("nvfp4", None),
+    "float8_rowwise": ("float8_rowwise", None),
+    "float8_blockwise": ("float8_blockwise", None),
     "W8A8": ("mxfp8", "mxfp8"),
     "W4A8": ("mxfp4", "mxfp8"),
 }
-# Outputs and inputs. The kernels' tiles were chosen on Llama's, Qwen's and OLMo's.
+# Outputs and inputs. The kernels' tiles were chosen on Llama's, Qwen's, Mistral's and OLMo's.
 LAYERS = {
     "Llama-3-8B up": (14336, 4096),
     "Llama-3-8B down": (4096, 14336),

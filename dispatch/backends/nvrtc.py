@@ -1,4 +1,4 @@
-"""The `nvrtc` backend: the weight-only GEMM in CUDA C++, for the three common formats."""
+"""The `nvrtc` backend: the weight-only GEMM in CUDA C++, for the common formats."""
 
 import typing
 
@@ -20,7 +20,7 @@ def refusal(
     facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
 ) -> str | None:
     """The reason why the CUDA kernels can't multiply these operands here, or None."""
-    if reason := weight_only.refusal(facts, a, b, out_dtype):
+    if reason := weight_only.common_refusal(facts, a, b, out_dtype):
         return reason
     if b.format is None or b.format.name not in product.FORMATS:
         return f"the CUDA kernels take only {', '.join(product.FORMATS)}"

@@ -21,13 +21,24 @@ MOST_ROWS = 64
 def refusal(
     facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
 ) -> str | None:
-    """The reason why the weight-only GEMM can't multiply these operands here, or None."""
+    """The reason why the Triton kernel can't multiply these operands here, or None."""
+    if reason := common_refusal(facts, a, b, out_dtype):
+        return reason
+    if b.format is None or b.format.is_float8:
+        return "the Triton kernel takes only MX formats"
+    if b.has_row_tensor_scales:
+        return "the Triton kernel takes one NVFP4 tensor scale, not one for each row"
+    return None
+
+
+def common_refusal(
+    facts: DeviceFacts, a: OperandSpec, b: OperandSpec, out_dtype: torch.dtype
+) -> str | None:
+    """The reason why no kernel of the weight-only GEMM can multiply these operands, or None."""
     if facts.triton_refusal:
         return f"the weight-only GEMM needs Triton and an NVIDIA GPU of sm_80 or later, not {facts}"
-    if a.format is not None or b.format is None or b.format.is_float8:
-        return "the weight-only GEMM needs a plain left operand and an MX right one"
-    if b.has_row_tensor_scales:
-        return "the weight-only GEMM takes one NVFP4 tensor scale, not one for each row"
+    if a.format is not None or b.format is None:
+        return "the weight-only GEMM needs a plain left operand and a quantized right one"
     if not b.blocks_along_k:
         return "the weight-only GEMM needs blocks that lie along the contracted axis"
     if out_dtype not in (torch.bfloat16, torch.float16):

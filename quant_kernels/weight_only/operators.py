@@ -40,7 +40,8 @@ def joined_product(
     Args:
         x: `[tokens, K]`. Or, on Hopper and for MXFP4 weights, E4M3 with a scale for each row. The
             kernel then folds the weights to E4M3 too, where the reference leaves them exact.
-        weights: Up to `product.MOST_WEIGHTS`, all under one scheme of `product.FORMATS`.
+        weights: Up to `product.MOST_WEIGHTS`, all under one scheme of `product.FORMATS`. NVFP4's
+            tensor scale may be one for each row, in all of them or in none.
         biases: One for each weight, or None.
         dtype: That of the result and of all plain operands: bf16 or fp16.
         residual: `[tokens, sum of N]`, which is added to the rounded products.

@@ -1,4 +1,4 @@
-"""The weight-only GEMM in CUDA C++, for MXFP8, MXFP4 and NVFP4 weights in their stored layout.
+"""The weight-only GEMM in CUDA C++, for MXFP8, MXFP4, NVFP4 and Float8 weights as stored.
 
 | file | holds |
 |---|---|

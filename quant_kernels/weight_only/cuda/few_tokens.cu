@@ -39,7 +39,8 @@ struct Row {
   __device__ Row(const Weight& weight, u32 row, u32 width) {
     const u32 block = piece_column(0, 0) / BLOCK;
     first_codes = weight.codes + u64(row) * (width / 8 * BITS) + threadIdx.x % 4 * 16;
-    first_scales = first_scale(weight, row, width) + block / 4 * SCALE_WORD_STRIDE + block % 4;
+    first_scales = first_scale(weight, row, width);
+    if (!FLOAT8) first_scales += block / 4 * SCALE_WORD_STRIDE + block % 4;
   }
 
   // Codes are read only once, so they pass by the L1 cache, and leave it to the tokens.
@@ -52,8 +53,9 @@ struct Row {
   }
 
   __device__ u32 scales(int step, int piece) const {
-    const u8* scales = first_scales + step * SCALE_WORDS_PER_STEP * SCALE_WORD_STRIDE + piece * 2;
-    return NVFP4 ? *(const u16*)scales : *scales;
+    const u8* scales = first_scales + step * SCALE_WORDS_PER_STEP * SCALE_WORD_STRIDE;
+    if (FLOAT8) return HAS_BLOCK_SCALES ? *(const u32*)scales : 0;
+    return NVFP4 ? *(const u16*)scales : scales[piece * 2];
   }
 };
 

@@ -29,9 +29,7 @@ struct FoldingTable {
 
 // What a row's sums must be multiplied by.
 __device__ inline float folded_row_scale(u32 largest_scale) {
-  const float scale =
-      __uint_as_float(largest_scale == 255 ? NAN_PAIR : max(largest_scale << 23, 1 << 22));
-  return scale / (1 << LIFT);
+  return widened_pair(e8m0_pair(largest_scale)).x / (1 << LIFT);
 }
 
 // A word's eight E2M1 codes as two words of E4M3, in their own order.

@@ -10,15 +10,16 @@
 //   octet    8 neighbouring columns of a piece. A thread has four in each step.
 //   pair     two 16-bit values in one register. An MMA takes two pairs from each of its rows.
 //
-// Macros: BITS is 4 for E2M1 elements or 8 for E4M3. NVFP4 says that there is an E4M3 scale for 16
-// elements, and not an E8M0 one for 32. SWIZZLED says that the scales are in cuBLAS's layout.
+// Macros: BITS is 4 for E2M1 elements or 8 for E4M3. Blocks have an E8M0 scale for 32 elements, or
+// with NVFP4 an E4M3 scale for 16, or with FLOAT8 an fp32 scale for a step, or without
+// HAS_BLOCK_SCALES none. SWIZZLED says that the scales are in cuBLAS's layout.
 
 constexpr int STEP = 128;
 constexpr int OCTETS = 4;
 constexpr int PIECE_COLUMNS = 128 / BITS;
 constexpr int PIECES = 32 / PIECE_COLUMNS;
 constexpr int OCTETS_PER_PIECE = OCTETS / PIECES;
-constexpr int BLOCK = NVFP4 ? 16 : 32;
+constexpr int BLOCK = NVFP4 ? 16 : 32;  // The elements for each byte of scales.
 constexpr int SCALE_WORDS_PER_STEP = STEP / BLOCK / 4;
 // What NVFP4's sums must be multiplied by. See `factor_of`.
 constexpr float SUM_FACTOR = NVFP4 ? 256 : 1;
@@ -36,7 +37,7 @@ __device__ inline u32 stored_row(const RowTile& tile, int row) {
   return tile.first + min(row, tile.count - 1);
 }
 
-// Four neighbouring scales of a row are a *scale word*. This is how far it is to the next one.
+// Four neighbouring bytes of a row's scales are a *scale word*. This is how far the next one is.
 constexpr int SCALE_WORD_STRIDE = SWIZZLED ? 512 : 4;
 
 // A row's first scale. The swizzled layout has tiles of 128 rows by one scale word.
@@ -103,11 +104,58 @@ __device__ inline u32 fp8_pair(u32 codes, int i) {
 // Sets the top bit of each byte that is an E4M3 NaN: adding 1 to its magnitude carries into it.
 __device__ inline u32 nan_carries(u32 codes) { return (codes & 0x7F7F7F7F) + 0x01010101; }
 
+// Two weights in the dtype of x, which saturates.
+__device__ inline u32 weight_pair(float low, float high) {
+  u32 pair;
+  if (FP16)
+    asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  else
+    asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
+__device__ inline float2 widened_pair(u32 bf16_pair) {
+  return {__uint_as_float(bf16_pair << 16), __uint_as_float(bf16_pair & 0xFFFF0000)};
+}
+
+// The values of elements 2i and 2i + 1 of a word's four E4M3 codes.
+__device__ inline float2 fp8_values(u32 codes, int i) {
+#if __CUDA_ARCH__ >= 890
+  float2 values;
+  asm("{.reg .b32 pair; .reg .b16 low, high;"
+      " cvt.rn.f16x2.e4m3x2 pair, %2; mov.b32 {low, high}, pair;"
+      " cvt.f32.f16 %0, low; cvt.f32.f16 %1, high;}"
+      : "=f"(values.x), "=f"(values.y)
+      : "h"(u16(codes >> 16 * i)));
+  return values;
+#else
+  // Moving bits loses a NaN, so set all the bits of each element that was one.
+  const u32 nans = pick_bytes(nan_carries(codes), 0, i ? 0xBBAA : 0x9988);
+  return widened_pair(multiply(fp8_pair(codes, i), power_of_two(120)) | nans);
+#endif
+}
+
+// Float8's scales are no powers of two, so each weight is rounded from fp32, as `dequantize` does.
+__device__ inline void dequantize_float8_octet(const uint4& codes, u32 scale_word, int octet,
+                                               u32 pairs[4]) {
+  const float scale = HAS_BLOCK_SCALES ? __uint_as_float(scale_word) : 1;
+#pragma unroll
+  for (int i = 0; i < 4; i++) {
+    const float2 values = fp8_values(word(codes, 2 * octet + i / 2), i % 2);
+    pairs[i] = weight_pair(values.x * scale, values.y * scale);
+  }
+}
+
+// An E8M0 byte is bf16's exponent field, but for two: 0 is the subnormal 2^-127, and 255 is NaN.
+__device__ inline u32 e8m0_pair(u32 scale) {
+  return scale == 255 ? NAN_PAIR : max(scale * 0x00800080, 0x00400040);
+}
+
 constexpr int FIXED_EXPONENT = BITS == 4 ? 126 : 120;
 
 // Whether one bf16 factor can hold both the fixed power of two and each scale of the whole warp,
 // given a thread's largest. That saves a multiplication, and fails only for huge weights or a NaN.
-// MXFP8 doesn't ask, since it waits for memory either way.
+// 8-bit weights don't ask, since they wait for memory either way.
 __device__ inline bool takes_one_factor(u32 largest_scale) {
   return NVFP4 || (BITS == 4 && __all_sync(WHOLE_WARP, largest_scale + FIXED_EXPONENT < 255));
 }
@@ -120,21 +168,17 @@ __device__ inline u32 factor_of(const uint4& codes, u32 scales, int half) {
     const u32 both = multiply(multiply(fp8_pair(scales, 0), power_of_two(120)), power_of_two(118));
     return pick_bytes(nan_carries(scales) & 0x8080 ? NAN_PAIR : both, 0, half ? 0x3232 : 0x1010);
   }
-  // An E8M0 byte is bf16's exponent field, but for two: 0 is the subnormal 2^-127, and 255 is NaN.
   if (ONE_FACTOR) return (scales + FIXED_EXPONENT) * 0x00800080;
-  bool is_nan = scales == 255;
-  if (BITS == 8) {
-    // Moving bits loses an element's NaN. A NaN factor does the same to the row's sums.
-    const u32 carries =
-        nan_carries(codes.x) | nan_carries(codes.y) | nan_carries(codes.z) | nan_carries(codes.w);
-    is_nan |= (carries & 0x80808080) != 0;
-  }
-  return is_nan ? NAN_PAIR : max(scales * 0x00800080, 0x00400040);
+  // Moving bits loses an element's NaN. A NaN factor does the same to the row's sums.
+  const u32 carries =
+      nan_carries(codes.x) | nan_carries(codes.y) | nan_carries(codes.z) | nan_carries(codes.w);
+  return BITS == 8 && carries & 0x80808080 ? NAN_PAIR : e8m0_pair(scales);
 }
 
 // The four pairs of weights in an octet of a piece, in the dtype of x.
 template <bool ONE_FACTOR>
 __device__ inline void dequantize_octet(const uint4& codes, u32 scales, int octet, u32 pairs[4]) {
+  if (FLOAT8) return dequantize_float8_octet(codes, scales, octet, pairs);
   const u32 factor = factor_of<ONE_FACTOR>(codes, scales, 2 * octet / OCTETS_PER_PIECE);
 #pragma unroll
   for (int i = 0; i < 4; i++) {
@@ -142,11 +186,8 @@ __device__ inline void dequantize_octet(const uint4& codes, u32 scales, int octe
                          : fp8_pair(word(codes, 2 * octet + i / 2), i % 2);
     if (!ONE_FACTOR) pair = multiply(pair, power_of_two(FIXED_EXPONENT));
     pair = multiply(pair, factor);
-    if (FP16) {
-      const float high = __uint_as_float(pair & 0xFFFF0000), low = __uint_as_float(pair << 16);
-      asm("cvt.rn.satfinite.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    }
-    pairs[i] = pair;
+    const float2 values = widened_pair(pair);
+    pairs[i] = FP16 ? weight_pair(values.x, values.y) : pair;
   }
 }
 

@@ -15,11 +15,13 @@ typedef unsigned long long u64;
 
 constexpr u32 WHOLE_WARP = 0xFFFFFFFF;
 
+constexpr bool HAS_ROW_SCALES = NVFP4 || !HAS_BLOCK_SCALES;
+
 struct Weight {
   const u8* codes;
-  const u8* scales;
-  const float* tensor_scale;  // Null but in NVFP4.
-  const u16* bias;            // May be null.
+  const u8* scales;         // Those of the blocks, if there are any.
+  const float* row_scales;  // NVFP4's tensor scale, or Float8's scales of whole rows. May be null.
+  const u16* bias;          // May be null.
 };
 
 struct Problem {
@@ -37,6 +39,7 @@ struct Problem {
   int x_stride;     // In elements.
   int length;       // K, the columns of x. A multiple of 8.
   int width;        // K with the weights' padding. A multiple of 32.
+  int row_scale_stride;  // 1, or 0 if all of a weight's rows have the same.
 };
 
 __device__ inline int ceil_div(int n, int divisor) { return (n + divisor - 1) / divisor; }
@@ -132,16 +135,20 @@ __device__ inline float widened(u16 bits) {
 struct FourOutputs {
   const Problem& problem;
   int column, count, stride;
-  float factor, bias[4] = {};
+  float factor[4], bias[4] = {};
 
   __device__ FourOutputs(const Problem& problem, const RowTile& rows, int row, float sum_factor)
       : problem(problem), column(rows.first_output + row), count(min(rows.count - row, 4)) {
     const Weight& weight = rows.weight;
     stride = problem.outputs[0] + problem.outputs[1] + problem.outputs[2];
-    factor = weight.tensor_scale ? *weight.tensor_scale * sum_factor : sum_factor;
 #pragma unroll
-    for (int i = 0; i < 4; i++)
-      if (weight.bias && i < count) bias[i] = widened(weight.bias[rows.first + row + i]);
+    for (int i = 0; i < 4; i++) {
+      const int stored = rows.first + row + i;
+      factor[i] = sum_factor;
+      if (HAS_ROW_SCALES && i < count)
+        factor[i] *= weight.row_scales[stored * problem.row_scale_stride];
+      if (weight.bias && i < count) bias[i] = widened(weight.bias[stored]);
+    }
   }
 
   // Whether `store` may take its short way, of one wide store.
@@ -151,9 +158,9 @@ struct FourOutputs {
 
   template <bool ARE_PLAIN = false>
   __device__ void store(int token, float4 sums, float token_scale = 1) const {
-    const float scale = factor * token_scale;
-    const u32 pairs[2] = {rounded(sums.x * scale + bias[0], sums.y * scale + bias[1]),
-                          rounded(sums.z * scale + bias[2], sums.w * scale + bias[3])};
+    const auto output = [&](float sum, int i) { return sum * (factor[i] * token_scale) + bias[i]; };
+    const u32 pairs[2] = {rounded(output(sums.x, 0), output(sums.y, 1)),
+                          rounded(output(sums.z, 2), output(sums.w, 3))};
     const u64 place = u64(token) * stride + column;
     if (ARE_PLAIN) {
       *(uint2*)(problem.out + place) = {pairs[0], pairs[1]};

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from mxtensor.quant_kernels.formats.packed import Packed
 from mxtensor.quant_kernels.formats.scheme import Scheme, ceil_div
+from mxtensor.quant_kernels.formats.table import WHOLE
 from mxtensor.quant_kernels.runtime.cuda_launch import CudaKernel, TensorMap, launch_cuda
 from mxtensor.quant_kernels.runtime.device import device_facts
 from mxtensor.quant_kernels.weight_only.cuda import tiles
 from mxtensor.quant_kernels.weight_only.cuda.tiles import FewTokens, ManyTokens, Problem
 
-FORMATS = ("mxfp8", "mxfp4", "nvfp4")
+FORMATS = ("mxfp8", "mxfp4", "nvfp4", "float8_e4m3")
 MOST_WEIGHTS = 3
 
 _FOLDER = Path(__file__).parent
@@ -62,11 +63,12 @@ def joined_product(
     codes_places = []
     for weight, bias in zip(weights, biases, strict=True):
         codes_places.append((len(tensors), (weight.rows, weight.codes.shape[1])))
-        tensors += _aligned(weight.codes), _aligned(weight.scales), weight.tensor_scale
-        tensors.append(_contiguous(bias))
+        block_scales, row_scales = _scales_of(weight)
+        tensors += _aligned(weight.codes), block_scales, row_scales, _contiguous(bias)
     tensors += [None] * 4 * absent
     sizes = *problem.outputs, *[0] * absent, groups, problem.tokens, token_tiles
     sizes += rows.stride(0), rows.shape[1], width
+    sizes += (int(row_scales is not None and len(row_scales) > 1),)
 
     kernels = kernels_for(scheme, dtype, problem, tiling)
     if isinstance(tiling, FewTokens):
@@ -89,6 +91,8 @@ def kernels_for(
     macros = {
         "BITS": problem.bits,
         "NVFP4": scheme.format.name == "nvfp4",
+        "FLOAT8": scheme.format.is_float8,
+        "HAS_BLOCK_SCALES": scheme.block[1] != WHOLE,
         "SWIZZLED": scheme.swizzled,
         "FP16": dtype == torch.float16,
         "FP8_TOKENS": problem.has_fp8_tokens,
@@ -112,6 +116,13 @@ def kernels_for(
 
 def _kernel(name: str, macros: dict[str, int], threads: int) -> CudaKernel:
     return CudaKernel(_FOLDER / f"{name}.cu", tuple(macros.items()), threads, starts_early=True)
+
+
+def _scales_of(weight: Packed) -> tuple[Tensor | None, Tensor | None]:
+    """The scales that multiply a weight's blocks, and those that multiply its rows' sums."""
+    if weight.scheme.block[1] == WHOLE:
+        return None, weight.scales.contiguous()
+    return _aligned(weight.scales), _contiguous(weight.tensor_scale)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -30,6 +30,7 @@ struct ScaleReader {
     const int blocks_left = u32(width) / BLOCK - 4 * index;
     const u8* address = aligned_start + index * SCALE_WORD_STRIDE;
     next_low = next_high = 0;
+    if (!HAS_BLOCK_SCALES) return;
     if (blocks_left > 0) next_low = load(address);
     if (misalignment && blocks_left > 4 - int(misalignment)) next_high = load(address + 4);
   }
@@ -43,6 +44,7 @@ struct ScaleReader {
     const u32 block = u32(piece_column(0, piece)) / BLOCK;
     const u32 scale_word =
         __shfl_sync(WHOLE_WARP, current_word, steps * SCALE_WORDS_PER_STEP + block / 4, 4);
+    if (FLOAT8) return scale_word;
     return pick_bytes(scale_word, 0, (NVFP4 ? 0x4410 : 0x4440) + block % 4 * (NVFP4 ? 0x11 : 1));
   }
 };

@@ -98,12 +98,18 @@ def choose(facts: DeviceFacts, problem: Problem) -> FewTokens | ManyTokens:
     """The tiling for a problem."""
     # An expert with more tokens than a tile dequantizes its weights again, so allow twice the mean.
     tokens = min(ceil_div(2 * problem.tokens, problem.groups), problem.tokens)
-    # `many_tokens` takes some microseconds longer to start, which a small weight doesn't repay.
-    weights = problem.groups * sum(problem.outputs) * problem.steps * STEP
-    are_many = tokens > (64 if weights <= 2048**2 else 32 if weights <= 4096**2 else 16)
+    are_many = tokens > _most_few_tokens(problem)
     if problem.has_fp8_tokens or (are_many and has_many_tokens_kernel(facts)):
         return _for_many_tokens(facts, problem, tokens)
     return _for_few_tokens(facts, problem, tokens)
+
+
+def _most_few_tokens(problem: Problem) -> int:
+    """`many_tokens` takes some microseconds longer to start, which only a large weight repays."""
+    weights = problem.groups * sum(problem.outputs) * problem.steps * STEP
+    if weights <= 4096**2:
+        return 64 if weights <= 2048**2 else 32
+    return 8 if weights > 2**27 and problem.groups == 1 else 16
 
 
 def _for_few_tokens(facts: DeviceFacts, problem: Problem, tokens: int) -> FewTokens:
@@ -126,7 +132,9 @@ def _one_warp(facts: DeviceFacts, problem: Problem, tile_tokens: int) -> FewToke
         return tall
     is_narrow = tile_tokens == 8
     if problem.bits == 8:
-        return tall if per_processor > 2 else short._replace(loads_ahead=not is_narrow)
+        if per_processor > 2:
+            return tall
+        return short._replace(unroll=2) if is_narrow else short._replace(loads_ahead=True)
     if per_processor <= 0.5:
         return short._replace(unroll=2 if is_narrow else 1, loads_ahead=True)
     if problem.block == 16 and is_narrow and per_processor > 2:

@@ -12,7 +12,7 @@ from mxtensor.quant_kernels.formats.layouts import pack_bits
 from mxtensor.quant_kernels.formats.packed import Packed
 from mxtensor.quant_kernels.formats.scheme import parse_scheme
 from mxtensor.quant_kernels.runtime.device import device_facts
-from mxtensor.quant_kernels.weight_only.cuda import product, tiles
+from mxtensor.quant_kernels.weight_only.cuda import tiles
 from mxtensor.quant_kernels.weight_only.operators import joined_product
 from tests.support.helpers import relative_error, varied
 
@@ -31,14 +31,26 @@ SHAPES = {
     "experts, most idle": ([0, 3, 0, 20, 1] + [0, 0, 2] * 20, [40], 352),
     "experts, many tokens": ([70, 0, 1, 200], [136], 608),
 }
+MX_FORMATS = "mxfp8", "mxfp4", "nvfp4"
+FLOAT8_BLOCKS = {"per tensor": "tensor", "per row": "row", "in squares": (128, 128)}
 
 
 def packed(values, format, swizzle=False):
-    return mx.to_mx(values, format, swizzle=swizzle)._packed.map(torch.Tensor.cuda)
+    if format in FLOAT8_BLOCKS:
+        weight = mx.to_float8(values, granularity=FLOAT8_BLOCKS[format])._packed
+    elif format == "nvfp4 by row":
+        weight = mx.to_mx(values, "nvfp4", swizzle=swizzle)._packed
+        weight = weight._replace(tensor_scale=weight.tensor_scale * torch.rand(len(values), 1))
+    else:
+        weight = mx.to_mx(values, format, swizzle=swizzle)._packed
+    return weight.map(torch.Tensor.cuda)
 
 
 def exact_product(x, weight, bias, sizes):
-    weights = reference.dequantize(weight, torch.float32).double().chunk(len(sizes))
+    # An fp32 scale that varies along a row is applied before the product, which rounds the weight.
+    is_rounded = weight.scheme.format.is_float8 and weight.scheme.block[1] == 128
+    values = reference.dequantize(weight, x.dtype if is_rounded else torch.float32)
+    weights = values.double().chunk(len(sizes))
     groups = zip(x.double().split(sizes), weights, bias.chunk(len(sizes)), strict=True)
     return torch.cat([rows @ matrix.t() + own for rows, matrix, own in groups])
 
@@ -58,6 +70,10 @@ def needs_hopper():
         ("mxfp8", FP16, False),
         ("nvfp4", BF16, True),
         ("nvfp4", FP16, False),
+        ("nvfp4 by row", BF16, True),
+        ("per tensor", FP16, False),
+        ("per row", BF16, False),
+        ("in squares", BF16, False),
     ],
 )
 def test_ragged_shapes_match_float64_and_repeat(shape, format, dtype, swizzle):
@@ -101,7 +117,7 @@ def every_code_under_every_scale(format):
 
 
 @pytest.mark.parametrize("tokens", [8, 128])
-@pytest.mark.parametrize("format", product.FORMATS)
+@pytest.mark.parametrize("format", MX_FORMATS)
 def test_every_code_under_every_scale_byte_is_exact(format, tokens):
     weight, values = every_code_under_every_scale(format)
     identity = torch.eye(256, dtype=BF16, device="cuda")
@@ -111,13 +127,13 @@ def test_every_code_under_every_scale_byte_is_exact(format, tokens):
 
 
 @pytest.mark.parametrize("tokens", [3, 70])
-@pytest.mark.parametrize("format", product.FORMATS)
+@pytest.mark.parametrize("format", [*MX_FORMATS, "per row", "in squares"])
 def test_a_nan_spoils_its_own_row_or_token_and_no_other(format, tokens):
     # Rows of 11 or 22 scales, so that a word of them reaches into the next row.
     weight, x = packed(torch.randn(40, 352), format), torch.randn(tokens, 352).to("cuda", BF16)
-    weight.scales[5, 0] = weight.scales[9, -1] = 255
+    weight.scales[5, 0] = weight.scales[9, -1] = 255 if format in MX_FORMATS else torch.nan
     spoiled_rows = [5, 9]
-    if format == "mxfp8":
+    if weight.scheme.format.element.bits == 8:
         weight.codes[20, 77], weight.codes[21, 350] = 0x7F, 0xFF
         spoiled_rows += [20, 21]
     x[1, 100] = torch.nan

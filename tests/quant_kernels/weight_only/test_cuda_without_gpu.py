@@ -27,6 +27,8 @@ HOPPER_SHARED_BYTES = 227 * 1024
 
 
 def packed(format, rows=64, length=64, swizzle=False):
+    if format == "float8_e4m3":
+        return mx.to_float8(torch.randn(rows, length), granularity=(128, 128))._packed
     return mx.to_mx(torch.randn(rows, length), format, swizzle=swizzle)._packed
 
 
@@ -50,6 +52,12 @@ def test_each_format_compiles(capability):
         scheme = packed(format, swizzle=dtype == FP16).scheme
         problem = tiles.Problem(tokens, 1, (14336,), 32, scheme.format.element.bits)
         compile_for(capability, scheme, dtype, problem)
+
+
+@pytest.mark.parametrize(("block", "capability"), [("row", (8, 0)), ((128, 128), (9, 0))], ids=str)
+def test_float8_compiles(block, capability):
+    scheme = mx.to_float8(torch.ones(1, 128), granularity=block)._packed.scheme
+    compile_for(capability, scheme, BF16, tiles.Problem(32, 1, (14336,), 32, 8))
 
 
 def test_folding_compiles():
