@@ -51,7 +51,8 @@ def test_it_makes_up_for_a_systematic_error_in_its_inputs_but_not_for_noise(devi
     # Drawn on the CPU, so that every device gets the same numbers.
     x, weight, noise = (torch.randn(rows, 64).to(device) for rows in (1024, 48, 1024))
     got = rounded(weight, moments_of(x, original=1.25 * x), "mxint8")[0]
-    assert (got * weight).sum() / weight.square().sum() == pytest.approx(1.25, abs=0.04)
+    gain = (got * weight).sum() / weight.square().sum()
+    assert gain.item() == pytest.approx(1.25, abs=0.04)
     # Least squares would move the weight by 0.5 * sqrt(64 / 1024), which is 0.125.
     got = rounded(weight, moments_of(x, original=x + 0.5 * noise), "mxint8")[0]
     assert (got - weight).norm() / weight.norm() < 0.04
