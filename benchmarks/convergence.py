@@ -237,7 +237,8 @@ def main(arguments: list[str] | None = None) -> None:
         suite, rows = "convergence", one_seed_rows(runs)
     else:
         losses = {name: [runs[name, seed].loss for seed in seeds] for name in names}
-        suite, rows = "seeds", [summary(name, losses[name], losses["bf16"]) for name in names]
+        suite = "four_bit_seeds" if any("fp4" in name for name in names) else "seeds"
+        rows = [summary(name, losses[name], losses["bf16"]) for name in names]
     if options.optimizer:
         size = f"{options.layers} x {options.width}, {options.steps:,} steps"
         size += f" of {options.batch} x {options.context}"

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 import mxtensor as mx
-from benchmarks.measure import Row, checked_error, milliseconds
+from benchmarks.measure import Row, checked_error, milliseconds, settle
 
 FEATURES = (1024, 2048, 3072, 4096, 6144, 8192)
 TOKENS = (2048, 4096, 16384, 65536)
@@ -27,6 +27,7 @@ def _speed(features: int, tokens: int) -> float:
     layers = {"bf16": plain, "mxfp8": mx.convert_to_mx(copy.deepcopy(plain))}
     steps = {name: functools.partial(_step, layer, x, grad) for name, layer in layers.items()}
     checked_error("mxfp8", steps["mxfp8"](), steps["bf16"](), limit=0.06)
+    settle(steps["mxfp8"], x.device, layers=1, seconds=0.4)
     times = milliseconds(steps, repeats=7)
     return times["bf16"] / times["mxfp8"]
 

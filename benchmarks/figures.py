@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from benchmarks import memory_figures
 from benchmarks.results import Results, Row
-from benchmarks.tables import formatted, listing, markdown, pivot
+from benchmarks.tables import listing, markdown, pivot
 
 Figure = Callable[[Results], str]
 
@@ -57,8 +57,7 @@ def _model_speeds(rows: list[Row]) -> str:
         if "failure" in row:
             return {label: "failed"}
         if row["contender"] == "bf16":
-            host = formatted(row.get("host ms"), ".0f")
-            return {"bf16 ms": f"{row['ms']:.0f}", "its host's ms": host}
+            return {"bf16 ms": f"{row['ms']:.0f}", "its host's ms": f"{row['host ms']:.0f}"}
         return {label: f"{row['speed']:.2f}"}
 
     return pivot(_with_labels(rows), _MODEL, cells)
@@ -69,7 +68,7 @@ def _speeds_without_options(rows: list[Row]) -> str:
 
 
 def _model_memory(rows: list[Row]) -> str:
-    measured = [row for row in _with_labels(rows) if "peak GiB" in row and "failure" not in row]
+    measured = [row for row in _with_labels(rows) if "failure" not in row]
     return pivot(
         measured, _MODEL, lambda row: {CONTENDER_LABELS[row["contender"]]: f"{row['peak GiB']:.1f}"}
     )

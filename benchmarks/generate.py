@@ -52,7 +52,7 @@ CASES = {
     "Gemma-3-1B": {"mxfp4": (1,)},
 }
 EAGER_CASE = "Llama-3-8B", "mxfp4"
-_ERROR_LIMIT = 0.2
+_ERROR_LIMIT = 0.1
 """Between a fused step's logits and the layers' own. 32 random layers amplify rounding to 0.05."""
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import LlamaConfig, LlamaModel
 
 import mxtensor as mx
-from benchmarks.measure import Row, Timing, checked_error, timed
+from benchmarks.measure import Row, Timing, checked_error, settle, timed
 
 Work = Callable[[], list[Tensor]]
 
@@ -49,6 +49,7 @@ def _block_step(llama: LlamaModel, x: Tensor) -> Work:
 def _row(name: str, stock: Work, ours: Work, calls: int, device: torch.device, rounds: int) -> Row:
     """Time both in turns. Each of them runs a chain of `calls` blocks or layers."""
     timings: dict[str, list[Timing]] = {"bf16": [], "mx": []}
+    settle(ours, device, layers=calls, seconds=3)
     for _ in range(rounds):
         timings["bf16"].append(timed(stock, device))
         timings["mx"].append(timed(ours, device))

@@ -16,6 +16,7 @@ from torch.autograd import DeviceType
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.results import Row
+from mxtensor.quant_kernels.runtime.plans.cache import CALLS_BEFORE_GRAPHS
 
 Work = Callable[[], object]
 Result = TypeVar("Result")
@@ -60,6 +61,20 @@ def timed(work: Work, device: torch.device) -> Timing:
     synchronize()
     finished = time.perf_counter()
     return Timing(host=1000 * (issued - start), wall=1000 * (finished - start))
+
+
+def settle(step: Work, device: torch.device, *, layers: int, seconds: float) -> None:
+    """Repeat a training step of this many like layers until their plans replay CUDA graphs.
+
+    It stops after `seconds`: steps that are so slow don't wait for the host anyway.
+    """
+    if device.type != "cuda":
+        return
+    deadline = time.perf_counter() + seconds
+    # The forward's plans go first, then the backward's. Capturing takes a few more steps.
+    for _ in range(2 * CALLS_BEFORE_GRAPHS // layers + 6):
+        if time.perf_counter() < deadline:
+            timed(step, device)
 
 
 def kernel_milliseconds(work: Work, repeats: int) -> dict[str, float]:

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 from torch._inductor import config as inductor_config
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from benchmarks.measure import Row, Timing, kernel_milliseconds, timed
+from benchmarks.measure import Row, Timing, kernel_milliseconds, settle, timed
 from benchmarks.model_cells import (
     CELLS,
     CONTENDERS,
@@ -33,6 +33,7 @@ from benchmarks.model_cells import (
     prepared_model,
     random_batch,
 )
+from mxtensor.training import layers
 
 # A contender takes timed steps until it has both of these.
 LEAST_STEPS, LEAST_SECONDS = 3, 0.75
@@ -139,6 +140,9 @@ def measure(cell: Cell, contender: str, device: torch.device) -> Row:
             row["weights GiB"] = round(weights / 2**30, 2)
             row["state GiB"] = round((torch.cuda.memory_allocated(device) - untrained) / 2**30, 2)
             torch.cuda.reset_peak_memory_stats(device)
+            if any(map(layers.state_of, step.model.modules())):
+                blocks = cell.config["num_hidden_layers"]
+                settle(lambda: step(batch), device, layers=blocks, seconds=3)
         timings = _time_fixed(step, batch, device)
         if cell.varying:
             row["fixed ms"] = round(statistics.median(timing.wall for timing in timings), 2)

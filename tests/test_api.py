@@ -269,7 +269,7 @@ Audit(gemms, skip, slower, left)
   plot(path, figure='error')
   to_json()
 GemmAudit(layer, recipe, gemm, error, flushed, saturated, folding, speedup)
-Explanation(layers, tokens, slower, decoding)
+Explanation(layers, tokens, slower, decoding, graph_obstacle)
 LayerReport(name, recipe, folded, backends, reason, fused)
   converted
 Trace(events)

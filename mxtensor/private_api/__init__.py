@@ -43,6 +43,7 @@ from mxtensor.private_api.huggingface import (
     wrap_peft_parameter_lora,
 )
 from mxtensor.private_api.recording import (
+    CAST_OP,
     EMPTY_STRIDED,
     SCALED_MM_OP,
     OpOverload,
@@ -52,6 +53,7 @@ from mxtensor.private_api.recording import (
     is_any_autocast_enabled,
     is_torch_function_disabled,
     launcher_of,
+    module_of_thread,
     reinterpret_tensor,
     specializes_on,
     without_dispatch_modes,
@@ -122,6 +124,7 @@ from mxtensor.private_api.unversioned_writes import watch_unversioned_writes
 
 __all__ = [
     "ACCELERATE_INNER_FORWARD",
+    "CAST_OP",
     "COLLECTIVE_GATHER_OP",
     "COLLECTIVE_WAIT_OPS",
     "EMPTY_STRIDED",
@@ -186,6 +189,7 @@ __all__ = [
     "make_wrapper_subclass",
     "mark_initialized",
     "mark_static_address",
+    "module_of_thread",
     "no_torch_function",
     "offloaded_tensor",
     "only_captures",

@@ -1,5 +1,6 @@
 """Private names of PyTorch and Triton with which a plan records a call and repeats it."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,9 @@ OpOverload = torch._ops.OpOverload
 
 SCALED_MM_OP = torch.ops.aten._scaled_mm.default
 """The operator behind `scaled_mm`."""
+
+CAST_OP = torch.ops.aten._to_copy.default
+"""The operator behind `Tensor.to`, when that copies."""
 
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 """Return the innermost active `TorchDispatchMode`."""
@@ -49,6 +53,14 @@ def _no_device() -> int:
 
 current_device_index = torch._C._cuda_getDevice if torch.backends.cuda.is_built() else _no_device
 """Return the index of the current GPU."""
+
+
+def module_of_thread(thread: threading.Thread) -> str | None:
+    """Return the module whose code a thread runs, or None if C++ started it, as autograd does."""
+    if isinstance(thread, threading._DummyThread):
+        return None
+    target = getattr(thread, "_target", None)
+    return str(getattr(target or type(thread), "__module__", ""))
 
 
 def launcher_of(compiled: Any) -> tuple[Callable[..., None], tuple[Any, ...]]:

@@ -11,6 +11,7 @@ from mxtensor.dispatch import selection
 from mxtensor.huggingface.blocks.decoding import entry
 from mxtensor.huggingface.capture import marking
 from mxtensor.quant_kernels.runtime.device import device_facts
+from mxtensor.quant_kernels.runtime.plans.replay import capture_obstacle
 from mxtensor.serving.routes import route_for
 from mxtensor.serving.state import PackedState
 from mxtensor.serving.weight_shard import placeholder_of
@@ -70,6 +71,8 @@ class Explanation:
             many tokens, for `convert_to_mx`'s `skip`. None if `tokens` is.
         decoding: Sentences on how `generate` runs: whether packed blocks fused their latest step,
             and after `hf.capture_decoding`, whether steps are replayed from graphs.
+        graph_obstacle: Why the training passes of layers on a GPU can't take to CUDA graphs, or
+            None if they can.
     """
 
     layers: tuple[LayerReport, ...]
@@ -77,6 +80,7 @@ class Explanation:
     tokens: int | None = None
     slower: list[str] | None = None
     decoding: tuple[str, ...] = ()
+    graph_obstacle: str | None = None
 
     def __str__(self) -> str:
         notes: dict[str, int] = {}
@@ -95,6 +99,8 @@ class Explanation:
         converted = sum(layer.converted for layer in self.layers)
         lines.append(f"{converted} of {len(self.layers)} layers converted")
         lines += self.decoding
+        if self.graph_obstacle:
+            lines.append(f"training launches its kernels one by one: {self.graph_obstacle}")
         if self.tokens is not None:
             verdict = f"skip={self.slower}" if self.slower else "no converted layer"
             lines.append(
@@ -159,7 +165,15 @@ def explain(model: nn.Module, *, tokens: int | None = None) -> Explanation:
             )
     slower = None if tokens is None else speed.slower_parts(model, int(tokens), obstacles)
     decoding = *entry.describe(model), *marking.describe(model)
-    return Explanation(tuple(reports), tokens, slower, decoding)
+    return Explanation(tuple(reports), tokens, slower, decoding, _graph_obstacle(model))
+
+
+def _graph_obstacle(model: nn.Module) -> str | None:
+    weights = (
+        weight for layer in filter(state_of, model.modules()) for weight in layer.parameters()
+    )
+    on_gpu = next((weight for weight in weights if weight.device.type == "cuda"), None)
+    return None if on_gpu is None else capture_obstacle(on_gpu.device)
 
 
 def _check_tokens(tokens: object) -> None:

@@ -21,9 +21,9 @@ CARD = "an H200"
 """Where the rates and times below were measured. Only their ratios decide anything."""
 
 _BF16_FLOPS, _FP8_FLOPS, _BYTES_A_SECOND = 700e12, 1300e12, 3.5e12
-# The host's seconds for a forward and backward pass.
-_STOCK_LAYER, _CONVERTED_LAYER = 75e-6, 190e-6
-_STOCK_BLOCK, _FUSED_BLOCK = 2000e-6, 1700e-6
+# The host's seconds for a forward and backward pass, once ours replay their CUDA graphs.
+_STOCK_LAYER, _CONVERTED_LAYER = 75e-6, 115e-6
+_STOCK_BLOCK, _FUSED_BLOCK = 2000e-6, 1250e-6
 
 # These follow from counting operators and bytes.
 _LIGHT_STOCK_BLOCK = _STOCK_BLOCK / 2

@@ -62,8 +62,13 @@ class StubbedGpu:
             self.launches.append("cublas")
             return empty((a.shape[0], b.shape[1]), (b.shape[1], 1), dtype)
 
+        def scaled_mm_out(*args, out):
+            self.launches.append("cublas")
+            return out
+
         self.library = torch.library.Library("aten", "IMPL")
         self.library.impl("_scaled_mm", scaled_mm, "CPU", allow_override=True)
+        self.library.impl("_scaled_mm.out", scaled_mm_out, "CPU", allow_override=True)
         forget_plans()
         patch(device, "_probe", lambda _: H200)
         patch(implementation, "triton_refusal", lambda _: "")

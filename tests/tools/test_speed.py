@@ -58,8 +58,8 @@ class TestOnHopper:
 
     def test_a_frozen_weight_has_fewer_gemms_to_gain_on(self):
         model = square(4096)
-        assert not slower(model, 1600)
-        assert slower(model.requires_grad_(False), 1600)
+        assert not slower(model, 1000)
+        assert slower(model.requires_grad_(False), 1000)
 
     @pytest.mark.parametrize("config", [LLAMA_1B, QWEN3_4B, LLAMA_8B])
     def test_language_models_gain_when_they_are_fused(self, config):
@@ -69,13 +69,14 @@ class TestOnHopper:
 
     def test_a_vit_needs_a_large_batch(self):
         model = one_block(VIT_L)
-        assert slower(model, 12608) == ["layers.0", "pooler.dense"]
+        assert slower(model, 12608 // 2) == ["layers.0", "pooler.dense"]
         assert slower(model, 8 * 12608) == []
 
     def test_a_hook_that_unfuses_half_a_block_counts(self):
-        model = one_block(LLAMA_1B)
+        model = one_block(VIT_L)
+        assert "layers.0" not in slower(model, 12608)
         model.layers[0].mlp.register_forward_hook(print)
-        assert slower(model, 2048) == ["layers.0"]
+        assert "layers.0" in slower(model, 12608)
 
     def test_experts_are_not_skipped_with_their_block(self):
         names = slower(one_block(QWEN3_MOE, recipe={"*.experts": "mxfp8", "*": "nvfp4"}), 2048)

@@ -110,7 +110,7 @@ class QuantizedNode(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, program: Any, *tensors: Tensor) -> tuple[Tensor, ...]:
         outputs, held, ctx.sizes, layout, byproducts = planned(
-            program.key, _forward, program, list(tensors), has_templates=True
+            program.key, _forward, program, list(tensors), has_templates=True, has_graphs=True
         )
         if layout.is_traced:
             # torch 2.11 returns every intermediate too. If one of those is the same tensor as an
@@ -134,7 +134,8 @@ class QuantizedNode(torch.autograd.Function):
             # So that each tensor is freed after its last use.
             ctx.maybe_clear_saved_tensors()
         key = layout if layout.is_planned else None
-        return planned(key, _backward, (ctx.program, layout), tensors, has_templates=True)
+        call = ctx.program, layout
+        return planned(key, _backward, call, tensors, has_templates=True, has_graphs=True)
 
 
 _apply_eagerly = private_api.direct_apply(QuantizedNode)

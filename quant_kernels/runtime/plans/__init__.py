@@ -7,4 +7,7 @@ those out as one straight-line function, and `cache` runs that function for ever
 
 Where the token count changes from call to call, `templates` derives each count's plan from one
 recording, with the integers of `sizes` and the rules of `geometry`.
+
+A plan that runs often is written once more by `graphed`, so that `replay` can give all its launches
+to the GPU as one CUDA graph.
 """

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from mxtensor import private_api
+from mxtensor.quant_kernels.runtime.plans import replay
+from mxtensor.quant_kernels.runtime.plans.graphed import graphed_plan
 from mxtensor.quant_kernels.runtime.plans.program import Plan, write_script
 from mxtensor.quant_kernels.runtime.plans.recorder import Recorder
 from mxtensor.quant_kernels.runtime.plans.sizes import concrete
@@ -25,6 +27,8 @@ Result = TypeVar("Result")
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _MOST_PLANS = 4096
 """Token counts can vary without end. Past this many signatures, all plans are made anew."""
+CALLS_BEFORE_GRAPHS = 128
+"""Graphs need another recording, which takes as long as ten calls, so a plan must earn them."""
 
 
 @dataclass
@@ -34,11 +38,19 @@ class _Settings:
     backend: str = "auto"
 
 
+@dataclass(slots=True)
+class _Entry:
+    """A signature's plan, or None if its calls can't be planned, and how often it has run."""
+
+    plan: Plan | None
+    calls: int = 0
+    has_tried_graphs: bool = False
+
+
 # Process-wide, so that a checkpoint recomputed on CUDA's backward thread sees them too. An
 # instance, because Dynamo does not guard on a class's attributes.
 settings = _Settings()
-# None stands for a call that can't be planned, and is run as it is.
-_plans: dict[tuple[Any, ...], Plan | None] = {}
+_plans: dict[tuple[Any, ...], _Entry] = {}
 _families: dict[tuple[Any, ...], Family] = {}
 
 
@@ -55,6 +67,7 @@ def planned(
     tensors: list[Any],
     pools_zeros: bool = True,
     has_templates: bool = False,
+    has_graphs: bool = False,
 ) -> Result:
     """Return `function(context, tensors)`, by a plan if there has been a call like it.
 
@@ -73,6 +86,7 @@ def planned(
         has_templates: Whether a plan on a GPU may be derived from one for other shapes. If so,
             the key must hold any size that the function takes from `context`, and the function
             may keep a size only in its result's tuples and lists.
+        has_graphs: Whether a plan that runs often on a GPU may replay CUDA graphs.
     """
     # Dynamo may run this frame eagerly, and still trace the recorder or the plan that it calls.
     if key is None or torch.compiler.is_compiling() or private_api.frame_compiler():
@@ -99,15 +113,20 @@ def planned(
     signature, device_index = tuple(parts), first.get_device()
     del first, tensor
 
-    plan = _plans.get(signature)
-    if plan is None:
-        if signature in _plans:
-            return function(context, tensors)
+    entry = _plans.get(signature)
+    if entry is None:
         head = signature[:head_length] if has_templates and tensors[0].is_cuda else None
         found = _plan_or_recorder(head, tensors, pools_zeros=pools_zeros)
         if isinstance(found, Recorder):
             return _record(signature, found, function, context, tensors)
-        plan = _plans[signature] = found
+        entry = _plans[signature] = _Entry(found)
+    plan = entry.plan
+    if plan is None:
+        return function(context, tensors)
+    entry.calls += 1
+    is_due = has_graphs and entry.calls % CALLS_BEFORE_GRAPHS == 0 and not entry.has_tried_graphs
+    if is_due and not replay.capture_obstacle(tensors[0].device):
+        return _record_for_graphs(entry, function, context, tensors)
     is_elsewhere = device_index >= 0 and device_index != private_api.current_device_index()
     if is_elsewhere or autocasts:
         # The recorded ops are those that autocast has already chosen.
@@ -142,16 +161,42 @@ def _record(
     tensors: list[Any],
 ) -> Result:
     """Run the function, and keep its plan."""
-    present = [isinstance(value, Tensor) for value in tensors]
-    tensors[:] = [recorder.add_input(value) for value in tensors]
-    result = recorder.run(function, context, tensors)
+    present, result = _run_recorded(recorder, function, context, tensors)
     described = recorder.describe(result)
     if recorder.obstacle:
-        _plans[signature] = None
+        _plans[signature] = _Entry(None)
         return recorder.release(result)
     script = write_script(recorder, present, described)
     if isinstance(recorder, TemplateRecorder):
         recorder.keep_template(script)
         script = script._replace(names=concrete(script.names))
-    _plans[signature] = script.plan({})
+    _plans[signature] = _Entry(script.plan({}))
     return recorder.release(result)
+
+
+def _record_for_graphs(
+    entry: _Entry,
+    function: Callable[[Context, list[Any]], Result],
+    context: Context,
+    tensors: list[Any],
+) -> Result:
+    """Run the function, and replace its plan by one with graphs, if those suit it."""
+    entry.has_tried_graphs = True
+    recorder = Recorder(tensors[0].device, pools_zeros=True)
+    present, result = _run_recorded(recorder, function, context, tensors)
+    described = recorder.describe(result)
+    if not recorder.obstacle:
+        entry.plan = graphed_plan(recorder, present, described) or entry.plan
+    return recorder.release(result)
+
+
+def _run_recorded(
+    recorder: Recorder,
+    function: Callable[[Context, list[Any]], Result],
+    context: Context,
+    tensors: list[Any],
+) -> tuple[list[bool], Result]:
+    """Whether each input is a tensor, and the function's result."""
+    present = [isinstance(value, Tensor) for value in tensors]
+    tensors[:] = [recorder.add_input(value) for value in tensors]
+    return present, recorder.run(function, context, tensors)

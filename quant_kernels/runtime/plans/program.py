@@ -75,9 +75,13 @@ def write_script(recorder: Recorder, present: list[bool], result: Any) -> Script
         present: For each input, whether it was a tensor.
         result: What the call returned, with views in place of tensors.
     """
-    writer = _Writer(recorder, sum(present), result)
-    lines = writer.body(present)
-    return Script(_compiled("\n    ".join(["def plan(tensors):", *lines])), writer.names)
+    writer = Writer(recorder, sum(present), result)
+    return Script(compiled_function("plan(tensors)", writer.body(present)), writer.names)
+
+
+def compiled_function(heading: str, lines: list[str]) -> CodeType:
+    """Return the code that defines a function."""
+    return _compiled("\n    ".join([f"def {heading}:", *lines]))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -85,7 +89,7 @@ def _compiled(source: str) -> CodeType:
     return compile(source, "<mxtensor plan>", "exec")
 
 
-class _Writer:
+class Writer:
     """The lines of one plan, and the `names` that they refer to."""
 
     def __init__(self, recorder: Recorder, input_count: int, result: Any) -> None:
@@ -99,10 +103,12 @@ class _Writer:
             "take_zeros": zeros.take,
             "view_of": _view_of,
         }
-        # All the zeros are parts of one further buffer. These are their offsets in it, in bytes.
-        self.pool, self.starts, count = len(self.buffers), {}, 0
+        # For a buffer that is part of a larger one: that one, and the offset in it, in bytes.
+        self.homes: dict[int, tuple[int, int]] = {}
+        # All the zeros are parts of one further buffer.
+        self.pool, count = len(self.buffers), 0
         for buffer in recorder.zeros:
-            self.starts[buffer] = count * torch.float32.itemsize
+            self.homes[buffer] = self.pool, count * torch.float32.itemsize
             count += zeros.padded(self.buffers[buffer].shape[0])
         self.buffers.append(View(self.pool, 0, (count,), (1,), torch.float32))
         self.result_views = self._located_views(result)
@@ -111,27 +117,37 @@ class _Writer:
 
     def body(self, present: list[bool]) -> list[str]:
         recorder = self.recorder
-        inputs = iter(range(self.input_count))
-        targets = [f"t{next(inputs)}" if is_present else "_" for is_present in present]
-        lines = [f"{', '.join(targets)}, = tensors", "tensors.clear()"]
-        if any(isinstance(step, Launch) for step in recorder.steps):
-            lines.append(f"stream = current_stream({self.constant(recorder.device.index)})")
-        else:
-            lines.append("stream = 0")
+        lines = [*self.opening(present), self.finding_the_stream()]
         if recorder.zeros:
             arguments = self.constant((*self.buffers[self.pool].shape, recorder.device))
             lines.append(f"t{self.pool} = take_zeros(*{arguments}, stream)")
-        for step, finished in zip(recorder.steps, self._finished_after_each_step(), strict=True):
+        for step, finished in zip(recorder.steps, self.finished_after_each_step(), strict=True):
             lines.append(self.statement(step))
             if finished:
                 lines.append("del " + ", ".join(f"t{buffer}" for buffer in finished))
-        return [*lines, f"return {self.expression(self.result, self._returned_tensor)}"]
+        return [*lines, self.closing()]
+
+    def opening(self, present: list[bool]) -> list[str]:
+        """The lines that take the inputs out of their list."""
+        inputs = iter(range(self.input_count))
+        targets = [f"t{next(inputs)}" if is_present else "_" for is_present in present]
+        return [f"{', '.join(targets)}, = tensors", "tensors.clear()"]
+
+    def finding_the_stream(self) -> str:
+        if not any(isinstance(step, Launch) for step in self.recorder.steps):
+            return "stream = 0"
+        return f"stream = current_stream({self.constant(self.recorder.device.index)})"
+
+    def closing(self) -> str:
+        return f"return {self.expression(self.result, self._returned_tensor)}"
+
+    def allocation(self, buffer: int) -> str:
+        whole = self.buffers[buffer]
+        return f"t{buffer} = empty(*{self.constant((whole.shape, whole.strides, whole.dtype))})"
 
     def statement(self, step: Step) -> str:
         if isinstance(step, Allocation):
-            whole = self.buffers[step.buffer]
-            layout = self.constant((whole.shape, whole.strides, whole.dtype))
-            return f"t{step.buffer} = empty(*{layout})"
+            return self.allocation(step.buffer)
         if isinstance(step, Launch):
             run, handles = private_api.launcher_of(step.compiled)
             pointers = ", ".join(map(self._pointer, step.pointers))
@@ -139,7 +155,7 @@ class _Writer:
                 f"{self.constant(run)}({self.constant(step.programs)}, 1, 1, stream, "
                 f"*{self.constant(handles)}, {pointers}, *{self.constant(step.scalars)})"
             )
-        return self._call(step)
+        return self.call(step)
 
     def expression(self, value: Any, write_view: Callable[[View], str]) -> str:
         """The code for a value that may hold views, inside tuples and lists too."""
@@ -160,15 +176,18 @@ class _Writer:
         self.names[name] = value
         return name
 
-    def _call(self, call: Call) -> str:
+    def call(self, call: Call) -> str:
+        return self.call_of(_BINDINGS.get(call.function, call.function), call)
+
+    def call_of(self, function: Callable[..., Any], call: Call) -> str:
+        """The code for a call, with `function` standing in for the one that was recorded."""
         is_op = isinstance(call.function, private_api.OpOverload)
         # A function of ours may look at a tensor's version, which only a true view shares.
         write_view = self._tensor if is_op else self._tracked_tensor
         arguments = [self.expression(value, write_view) for value in call.args]
         for name, value in call.kwargs.items():
             arguments.append(f"{name}={self.expression(value, write_view)}")
-        function = self.constant(_BINDINGS.get(call.function, call.function))
-        code = f"{function}({', '.join(arguments)})"
+        code = f"{self.constant(function)}({', '.join(arguments)})"
         if all(buffer is None for buffer in call.made):
             return code
         if call.gives_one_tensor:
@@ -186,10 +205,11 @@ class _Writer:
         return f"{address} + {self.constant(view.offset)}" if view.offset else address
 
     def _located(self, view: View) -> View:
-        """The view, moved into the pool if it is one of zeros."""
-        if view.buffer not in self.starts:
+        """The view, moved into the larger buffer that its own is a part of, if there is one."""
+        if view.buffer not in self.homes:
             return view
-        return view._replace(buffer=self.pool, offset=self.starts[view.buffer] + view.offset)
+        home, start = self.homes[view.buffer]
+        return view._replace(buffer=home, offset=start + view.offset)
 
     def _located_views(self, value: Any) -> list[View]:
         return [self._located(view) for view in _views_in(value)]
@@ -227,7 +247,7 @@ class _Writer:
                     self.buffers[view.buffer] = view
                     undecided.remove(view.buffer)
 
-    def _finished_after_each_step(self) -> list[list[int]]:
+    def finished_after_each_step(self) -> list[list[int]]:
         """The buffers that each step is the last to need."""
         last_step: dict[int, int] = {}
         for index, (step, views) in enumerate(zip(self.recorder.steps, self.uses, strict=True)):
@@ -260,8 +280,7 @@ def _views_in(value: Any) -> Iterator[View]:
 
 def _covers(view: View, whole: View) -> bool:
     """Whether a view spans all of a dense buffer, and nothing more."""
-    span = 1 + sum((size - 1) * step for size, step in zip(view.shape, view.strides, strict=True))
-    return view.offset == 0 and span == math.prod(view.shape) == math.prod(whole.shape)
+    return view.offset == 0 and view.span == math.prod(view.shape) == math.prod(whole.shape)
 
 
 def _view_of(base: Tensor, shape: tuple[int, ...], strides: tuple[int, ...], offset: int) -> Tensor:

@@ -39,6 +39,12 @@ class View(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def span(self) -> int:
+        """The elements from its first to its last."""
+        axes = zip(self.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in axes)
+
 
 class Allocation(NamedTuple):
     """A buffer that is not written yet."""

@@ -1,0 +1,212 @@
+"""Plans that replay CUDA graphs give the bits of those that launch one kernel at a time."""
+
+import contextlib
+import copy
+import random
+import threading
+
+import peft
+import pytest
+import torch
+from tqdm import tqdm
+
+import mxtensor as mx
+from mxtensor import private_api
+from mxtensor.quant_kernels.runtime.plans import cache, graphed, replay
+from tests.huggingface.blocks import models
+from tests.huggingface.blocks.test_host_cost import block_step, converted_llama
+
+
+@pytest.fixture
+def soon(monkeypatch):
+    """Make plans take to graphs at their third call, and count the calls that they hand over."""
+    calls, run = [], replay.run
+    monkeypatch.setattr(cache, "CALLS_BEFORE_GRAPHS", 2)
+    monkeypatch.setattr(replay, "_graphs", replay._Graphs())
+    monkeypatch.setattr(replay, "run", lambda *args: calls.append(1) or run(*args))
+    cache.forget_plans()
+    yield calls
+    cache.forget_plans()
+
+
+@pytest.fixture
+def uncaptured(soon, monkeypatch):
+    """The same without a GPU: the plans are rewritten, but their work runs as it is."""
+    monkeypatch.setattr(replay, "capture_obstacle", lambda _: None)
+    monkeypatch.setattr(replay, "run", lambda work, *tensors: soon.append(1) or work(*tensors))
+    return soon
+
+
+def random_program(seed, tensors):
+    """Ops on earlier results, whose lives end in a random order."""
+    choice = random.Random(seed).choice
+    values = list(tensors)
+    for _ in range(25):
+        a, b = choice(values), choice(values)
+        steps = [
+            lambda a, b: torch.mm(a, b.t()).mul_(0.2),
+            lambda a, b: torch.cat([a, b, a])[5:29],
+            lambda a, b: torch.addmm(a.sum(0), a, b).addmm_(b, a).mul_(0.1),
+            lambda a, b: a.to(torch.float64).add_(b.new_zeros(24)).to(torch.float32),
+        ]
+        values.append(choice(steps)(a, b))
+    return values[-1], values[12][3:], values[0]
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_buffers_share_scratch_memory_only_after_their_last_use(seed, uncaptured):
+    for _ in range(5):
+        tensors = [torch.randn(24, 24), torch.randn(24, 24)]
+        want = random_program(seed, tensors)
+        got = cache.planned(seed, random_program, seed, tensors, has_graphs=True)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert len(uncaptured) == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda _, t: (t[0].mul_(1) @ t[0]) @ t[0],
+        lambda _, t: (t[0] @ t[0]) @ torch.rand_like(t[0]),
+        lambda _, t: t[0] @ t[0],
+    ],
+    ids=["writes to an input", "draws random numbers", "one launch"],
+)
+def test_a_plan_that_graphs_do_not_suit_stays_as_it_is(function, uncaptured):
+    for _ in range(5):
+        cache.planned("key", function, None, [torch.eye(4)], has_graphs=True)
+    assert not uncaptured
+
+
+def test_a_plan_that_needs_much_scratch_memory_stays_as_it_is(uncaptured, monkeypatch):
+    monkeypatch.setattr(graphed, "_MOST_SCRATCH_BYTES", 2048)
+    for _ in range(5):
+        cache.planned(0, random_program, 0, [torch.eye(24), torch.eye(24)], has_graphs=True)
+    assert not uncaptured
+
+
+def test_a_fused_block_hands_over_all_but_its_rotation(stubbed_gpu, uncaptured):
+    step = block_step(converted_llama(), tokens=32)
+    step()
+    before, allocations, _ = stubbed_gpu.count(step)
+    for _ in range(5):
+        stubbed_gpu.count(step)
+    uncaptured.clear()
+    after, fewer_allocations, _ = stubbed_gpu.count(step)
+    assert (after, len(uncaptured)) == (before, 6)
+    assert fewer_allocations < 0.6 * allocations
+
+
+@contextlib.contextmanager
+def waiting_thread():
+    done = threading.Event()
+    thread = threading.Thread(target=lambda: done.wait(), daemon=True)
+    thread.start()
+    try:
+        yield thread
+    finally:
+        done.set()
+        thread.join()
+
+
+def test_a_thread_is_known_by_the_module_that_it_runs():
+    with waiting_thread() as thread, tqdm(disable=False, leave=False):
+        assert private_api.module_of_thread(thread) == __name__
+        assert private_api.module_of_thread(tqdm.monitor).startswith(replay._HARMLESS_THREADS)
+
+
+def test_addresses_that_keep_changing_make_captures_rarer(monkeypatch):
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 8)
+    graphs, captures = replay._Graphs(), 0
+    for address in range(100):
+        for _ in range(2):
+            if graphs.is_worth_capturing((address,)):
+                graphs.add((address,), None)
+                captures += 1
+    assert captures == 9
+
+
+def with_lora(model):
+    config = peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, model)
+
+
+def with_checkpointing(model):
+    model.gradient_checkpointing_enable()
+    return mx.convert_to_mx(model.train())
+
+
+SETUPS = {
+    "Llama": ("Llama", lambda model: mx.convert_to_mx(model.bfloat16())),
+    "ViT": ("ViT", lambda model: mx.convert_to_mx(model.bfloat16())),
+    "unfused": ("Qwen3", lambda model: mx.convert_to_mx(model.bfloat16(), fuse=False)),
+    "fp32, checkpointed": ("Llama", with_checkpointing),
+    "QLoRA": ("Llama", lambda model: with_lora(mx.quantize_weights(model.bfloat16(), "mxfp4"))),
+}
+
+
+def trained(model, steps=12, after_step=lambda _: None):
+    """The parameters after some steps, each with new gradients and two passes."""
+    model = copy.deepcopy(model)
+    parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.SGD(parameters, 0.05)
+    arguments = models.arguments(model)
+    for step in range(steps):
+        with torch.autocast("cuda", torch.bfloat16):
+            for _ in range(2):
+                model(**arguments).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step(step)
+    return [parameter.detach().cpu() for parameter in parameters]
+
+
+@pytest.fixture
+def alone(monkeypatch):
+    """Overlook the threads of pytest's plugins."""
+    known = set(threading.enumerate())
+    enumerate_threads = threading.enumerate
+    monkeypatch.setattr(threading, "enumerate", lambda: set(enumerate_threads()) - known)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("setup", SETUPS)
+def test_training_ends_with_the_same_bits(setup, soon, alone, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    family, prepare = SETUPS[setup]
+    model = prepare(models.stock(family, attn_implementation="eager").cuda())
+    with waiting_thread():
+        want = trained(model)
+        assert "could disturb the thread" in str(mx.explain(model))
+    assert not soon
+    assert mx.explain(model).graph_obstacle is None
+
+    def disturb(step):
+        if step == 8:
+            torch.cuda.empty_cache()
+
+    torch.testing.assert_close(trained(model, after_step=disturb), want, rtol=0, atol=0)
+    assert 0 < len(replay._graphs.by_key) < len(soon) / 3
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.testing.assert_close(trained(model), want, rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+def test_a_users_own_graph_holds_the_launches_themselves(soon, alone):
+    layer = mx.convert_to_mx(torch.nn.Linear(128, 256, device="cuda", dtype=torch.bfloat16))
+    x = torch.randn(64, 128, device="cuda", dtype=torch.bfloat16)
+
+    def step():
+        y = layer(x)
+        return torch.autograd.grad(y, layer.weight, y.detach())[0]
+
+    for _ in range(12):
+        step()
+    assert replay._graphs.by_key
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = step()
+    x.normal_()
+    graph.replay()
+    assert torch.equal(got, step())
