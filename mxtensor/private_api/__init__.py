@@ -44,6 +44,7 @@ from mxtensor.private_api.huggingface import (
 )
 from mxtensor.private_api.recording import (
     CAST_OP,
+    COMPILER_PACKAGE,
     EMPTY_STRIDED,
     SCALED_MM_OP,
     OpOverload,
@@ -125,6 +126,7 @@ from mxtensor.private_api.unversioned_writes import watch_unversioned_writes
 __all__ = [
     "ACCELERATE_INNER_FORWARD",
     "CAST_OP",
+    "COMPILER_PACKAGE",
     "COLLECTIVE_GATHER_OP",
     "COLLECTIVE_WAIT_OPS",
     "EMPTY_STRIDED",

@@ -22,6 +22,9 @@ SCALED_MM_OP = torch.ops.aten._scaled_mm.default
 CAST_OP = torch.ops.aten._to_copy.default
 """The operator behind `Tensor.to`, when that copies."""
 
+COMPILER_PACKAGE = "torch._inductor"
+"""The package of `torch.compile`'s backend, whose threads wait for its worker processes."""
+
 current_dispatch_mode = _python_dispatch._get_current_dispatch_mode
 """Return the innermost active `TorchDispatchMode`."""
 

@@ -14,7 +14,6 @@ The buffers that it does not return are parts of one scratch buffer, here `t5`. 
 one by one, since a replay starts only when all of them have been used.
 """
 
-import math
 from typing import Any
 
 import torch
@@ -48,7 +47,7 @@ _ALIGNMENT = 512
 def graphed_plan(recorder: Recorder, present: list[bool], result: Any) -> Plan | None:
     """Return a plan that does what `write_script`'s does, or None if graphs don't suit it."""
     launches = [step for step in recorder.steps if not isinstance(step, Allocation)]
-    has_empty_tensors = not all(math.prod(buffer.shape) for buffer in recorder.buffers)
+    has_empty_tensors = any(0 in buffer.shape for buffer in recorder.buffers)
     if len(launches) < _FEWEST_LAUNCHES or has_empty_tensors:
         return None
     if not all(_can_be_replayed(step, input_count=sum(present)) for step in launches):
@@ -79,7 +78,7 @@ class _GraphedWriter(Writer):
         own = [
             buffer
             for buffer in range(self.input_count, len(self.buffers))
-            if buffer not in self.homes and math.prod(self.buffers[buffer].shape)
+            if buffer not in self.homes and 0 not in self.buffers[buffer].shape
         ]
         buffers = ", ".join(f"t{buffer}" for buffer in [*range(self.input_count), *own])
         work = [self.finding_the_stream()]

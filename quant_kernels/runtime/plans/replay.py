@@ -28,10 +28,10 @@ _HARMLESS_THREADS = (
     "multiprocessing",
     "sentry_sdk",
     "tensorboard",
-    "torch._inductor",
     "torch.utils.data",
     "tqdm",
     "wandb",
+    private_api.COMPILER_PACKAGE,
 )
 
 
