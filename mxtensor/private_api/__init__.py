@@ -43,7 +43,6 @@ from mxtensor.private_api.huggingface import (
     wrap_peft_parameter_lora,
 )
 from mxtensor.private_api.recording import (
-    CAST_OP,
     COMPILER_PACKAGE,
     EMPTY_STRIDED,
     SCALED_MM_OP,
@@ -125,10 +124,9 @@ from mxtensor.private_api.unversioned_writes import watch_unversioned_writes
 
 __all__ = [
     "ACCELERATE_INNER_FORWARD",
-    "CAST_OP",
-    "COMPILER_PACKAGE",
     "COLLECTIVE_GATHER_OP",
     "COLLECTIVE_WAIT_OPS",
+    "COMPILER_PACKAGE",
     "EMPTY_STRIDED",
     "FSDP_MARK",
     "SAMPLING_LOOP",

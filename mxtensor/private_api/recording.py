@@ -19,9 +19,6 @@ OpOverload = torch._ops.OpOverload
 SCALED_MM_OP = torch.ops.aten._scaled_mm.default
 """The operator behind `scaled_mm`."""
 
-CAST_OP = torch.ops.aten._to_copy.default
-"""The operator behind `Tensor.to`, when that copies."""
-
 COMPILER_PACKAGE = "torch._inductor"
 """The package of `torch.compile`'s backend, whose threads wait for its worker processes."""
 

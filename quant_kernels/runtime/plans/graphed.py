@@ -29,7 +29,7 @@ aten = torch.ops.aten
 # The ops that a graph may hold. Each maps to the function that writes its result to `out`.
 _WITH_OUT: dict[Any, Any] = {
     private_api.SCALED_MM_OP: private_api.scaled_mm,
-    private_api.CAST_OP: lambda source, out, **_: out.copy_(source),
+    private_api.TO_COPY_OP: lambda source, out, **_: out.copy_(source),
     aten.addmm.default: torch.addmm,
     aten.cat.default: torch.cat,
     aten.mm.default: torch.mm,
