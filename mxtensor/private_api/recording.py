@@ -55,6 +55,21 @@ current_device_index = torch._C._cuda_getDevice if torch.backends.cuda.is_built(
 """Return the index of the current GPU."""
 
 
+def cublas_settings() -> tuple[object, ...]:
+    """Return the process's settings that choose a GEMM's kernel, and so its rounding.
+
+    `torch.backends.cuda` shows the same, but takes several times as long.
+    """
+    return (
+        torch._C._get_fp32_precision_getter("cuda", "matmul"),
+        torch._C._get_cublas_allow_bf16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_reduced_precision_reduction(),
+        torch._C._get_cublas_allow_fp16_accumulation(),
+        torch._C._get_blas_preferred_backend(),
+        torch._C._get_sm_carveout_experimental(),
+    )
+
+
 def module_of_thread(thread: threading.Thread) -> str | None:
     """Return the module whose code a thread runs, or None if C++ started it, as autograd does."""
     if isinstance(thread, threading._DummyThread):

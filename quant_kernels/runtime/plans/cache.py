@@ -1,5 +1,6 @@
 """`planned`: runs a function through the plan for its signature, which the first call records."""
 
+import functools
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -126,7 +127,7 @@ def planned(
     entry.calls += 1
     is_due = has_graphs and entry.calls % CALLS_BEFORE_GRAPHS == 0 and not entry.has_tried_graphs
     if is_due and not replay.capture_obstacle(tensors[0].device):
-        return _record_for_graphs(entry, function, context, tensors)
+        return _record_for_graphs(entry, plan, function, context, tensors)
     is_elsewhere = device_index >= 0 and device_index != private_api.current_device_index()
     if is_elsewhere or autocasts:
         # The recorded ops are those that autocast has already chosen.
@@ -176,18 +177,30 @@ def _record(
 
 def _record_for_graphs(
     entry: _Entry,
+    ordinary: Plan,
     function: Callable[[Context, list[Any]], Result],
     context: Context,
     tensors: list[Any],
 ) -> Result:
-    """Run the function, and replace its plan by one with graphs, if those suit it."""
+    """Run the function, and replace its ordinary plan by one with graphs, if those suit it."""
     entry.has_tried_graphs = True
     recorder = Recorder(tensors[0].device, pools_zeros=True)
     present, result = _run_recorded(recorder, function, context, tensors)
     described = recorder.describe(result)
-    if not recorder.obstacle:
-        entry.plan = graphed_plan(recorder, present, described) or entry.plan
+    if not recorder.obstacle and (graphed := graphed_plan(recorder, present, described)):
+        entry.plan = functools.partial(_while_memory_lasts, entry, graphed, ordinary)
     return recorder.release(result)
+
+
+def _while_memory_lasts(entry: _Entry, graphed: Plan, ordinary: Plan, tensors: list[Any]) -> Any:
+    """Run the plan with graphs. If its buffers don't all fit at once, go back to the other."""
+    try:
+        return graphed(tensors)
+    except torch.OutOfMemoryError:
+        if not tensors:
+            raise
+    entry.plan = ordinary
+    return ordinary(tensors)
 
 
 def _run_recorded(

@@ -3,15 +3,16 @@
 Such a plan allocates first, and leaves all else to `work`, which allocates nothing:
 
     def plan(tensors):                       def work(t0, t1, t3, t5):
-        t0, t1 = tensors                         stream = current_stream(c0)
-        tensors.clear()                          c1(c2, 1, 1, stream, ..., t5.data_ptr(), ...)
-        t3 = empty(*c6)                          c3(reinterpret(t5, *c4), t1, out=t3)
-        t5 = empty(*c7)
+        t3 = empty(*c6)                          stream = current_stream(c0)
+        t5 = empty(*c7)                          c1(c2, 1, 1, stream, ..., t5.data_ptr(), ...)
+        t0, t1 = tensors                         c3(reinterpret(t5, *c4), t1, out=t3)
+        tensors.clear()
         run(work, t0, t1, t3, t5)
         return t3
 
 The buffers that it does not return are parts of one scratch buffer, here `t5`. They can't be freed
-one by one, since a replay starts only when all of them have been used.
+one by one, since a replay starts only when all of them have been used. So it needs more memory than
+an ordinary plan. If there is none, it raises before it has touched its list.
 """
 
 from typing import Any
@@ -85,7 +86,7 @@ class _GraphedWriter(Writer):
         if self.recorder.zeros:
             work.append(f"t{self.pool}.fill_(0)")
         work += [self.statement(s) for s in self.recorder.steps if not isinstance(s, Allocation)]
-        lines = [*self.opening(present), *map(self.allocation, own)]
+        lines = [*map(self.allocation, own), *self.opening(present)]
         lines += f"run(work, {buffers})", self.closing()
         self.names["run"] = replay.run
         exec(compiled_function(f"work({buffers})", work), self.names)

@@ -2,8 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import random
 import threading
+import types
+from multiprocessing.pool import ThreadPool
 
 import peft
 import pytest
@@ -112,7 +115,109 @@ def waiting_thread():
 def test_a_thread_is_known_by_the_module_that_it_runs():
     with waiting_thread() as thread, tqdm(disable=False, leave=False):
         assert private_api.module_of_thread(thread) == __name__
-        assert private_api.module_of_thread(tqdm.monitor).startswith(replay._HARMLESS_THREADS)
+        assert replay._is_harmless(tqdm.monitor)
+        assert not replay._is_harmless(thread)
+
+
+def test_a_thread_that_runs_a_users_code_is_never_harmless():
+    with ThreadPool(1) as pool:
+        assert not replay._is_harmless(pool.apply(threading.current_thread))
+    for module, is_harmless in ("wandb_helpers", False), ("wandb.sdk", True):
+        target = types.FunctionType(random_program.__code__, {"__name__": module})
+        assert replay._is_harmless(threading.Thread(target=target)) == is_harmless
+
+
+def test_a_plan_whose_buffers_do_not_fit_at_once_goes_back_for_good(uncaptured, monkeypatch):
+    empty, refusals = private_api.EMPTY_STRIDED["cpu"], []
+
+    def empty_unless_scratch(shape, strides, dtype):
+        if dtype == torch.uint8:
+            refusals.append(shape)
+            raise torch.OutOfMemoryError
+        return empty(shape, strides, dtype)
+
+    monkeypatch.setitem(private_api.EMPTY_STRIDED, "cpu", empty_unless_scratch)
+    for _ in range(6):
+        tensors = [torch.randn(24, 24), torch.randn(24, 24)]
+        want = random_program(0, tensors)
+        got = cache.planned(0, random_program, 0, tensors, has_graphs=True)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
+    assert (len(refusals), len(uncaptured)) == (1, 0)
+
+
+@pytest.fixture
+def driver_calls(monkeypatch):
+    """Replace CUDA's driver by one that lists its calls. A test's work can add to the list."""
+    driver, calls = pytest.importorskip("cuda.bindings.driver"), []
+    for name in "StreamBeginCapture", "StreamEndCapture", "GraphInstantiate", "GraphLaunch":
+        monkeypatch.setattr(driver, f"cu{name}", lambda *_, n=name: calls.append(n) or (0, 0))
+    for name in "cuGraphDestroy", "cuGraphExecDestroy":
+        monkeypatch.setattr(driver, name, lambda _: (0,))
+    for name in "stream", "use_mem_pool":
+        monkeypatch.setattr(torch.cuda, name, lambda *_: contextlib.nullcontext())
+    for name in "is_current_stream_capturing", "current_blas_handle":
+        monkeypatch.setattr(torch.cuda, name, bool)
+    side = replay._Side(types.SimpleNamespace(cuda_stream=1), None)
+    monkeypatch.setattr(replay, "_side_of", lambda *_: side)
+    monkeypatch.setattr(replay, "_graphs", replay._Graphs())
+    monkeypatch.setattr(replay, "capture_obstacle", lambda _: replay._graphs.failure)
+    monkeypatch.setattr(private_api, "current_raw_stream", lambda _: 0)
+    return calls
+
+
+def failing_in_a_capture(error, calls):
+    def work(_):
+        if calls[-1:] == ["StreamBeginCapture"]:
+            raise error
+        calls.append("work")
+
+    return work
+
+
+def test_a_capture_that_runs_out_of_memory_costs_no_step(driver_calls):
+    work = failing_in_a_capture(torch.OutOfMemoryError("no memory\nadvice"), driver_calls)
+    x = torch.zeros(1)
+    for _ in range(5):
+        replay.run(work, x)
+    assert driver_calls == ["work", "StreamBeginCapture", "StreamEndCapture", *["work"] * 4]
+    assert replay._graphs.failure == "a capture failed: no memory"
+
+
+def test_an_interrupted_capture_is_ended(driver_calls):
+    work, x = failing_in_a_capture(KeyboardInterrupt, driver_calls), torch.zeros(1)
+    replay.run(work, x)
+    with pytest.raises(KeyboardInterrupt):
+        replay.run(work, x)
+    assert driver_calls[-1] == "StreamEndCapture"
+    assert gc.isenabled()
+    assert not replay._graphs.by_key
+    assert replay._graphs.failure is None
+
+
+@pytest.mark.parametrize(
+    ("setting", "value"),
+    [
+        ("fp32_precision", "tf32"),
+        ("allow_bf16_reduced_precision_reduction", False),
+        ("allow_fp16_reduced_precision_reduction", False),
+        ("allow_fp16_accumulation", True),
+    ],
+)
+def test_a_graph_holds_only_for_its_cublas_settings(setting, value, driver_calls):
+    def work(_):
+        driver_calls.append("work" if gc.isenabled() else "work without finalizers")
+
+    x = torch.zeros(1)
+    for _ in range(3):
+        replay.run(work, x)
+    before = getattr(torch.backends.cuda.matmul, setting)
+    setattr(torch.backends.cuda.matmul, setting, value)
+    try:
+        replay.run(work, x)
+    finally:
+        setattr(torch.backends.cuda.matmul, setting, before)
+    capture = "StreamBeginCapture", "work without finalizers", "StreamEndCapture"
+    assert driver_calls == ["work", *capture, "GraphInstantiate", *["GraphLaunch"] * 2, "work"]
 
 
 def test_addresses_that_keep_changing_make_captures_rarer(monkeypatch):
@@ -210,3 +315,18 @@ def test_a_users_own_graph_holds_the_launches_themselves(soon, alone):
     x.normal_()
     graph.replay()
     assert torch.equal(got, step())
+
+
+@pytest.mark.gpu
+def test_training_goes_on_after_a_capture_has_failed(soon, alone, monkeypatch):
+    model = mx.convert_to_mx(models.stock(attn_implementation="eager").cuda().bfloat16())
+    with waiting_thread():
+        want = trained(model)
+    nodes_of = replay._nodes_of
+
+    def invalidated(work, stream):
+        return nodes_of(lambda: (work(), torch.cuda.current_stream().synchronize()), stream)
+
+    monkeypatch.setattr(replay, "_nodes_of", invalidated)
+    torch.testing.assert_close(trained(model), want, rtol=0, atol=0)
+    assert mx.explain(model).graph_obstacle.startswith("a capture failed")
