@@ -29,23 +29,26 @@ _JOINED_AS = {
 }
 # Engines go by the first expert, under any of these names.
 _EXPERT_MATRICES = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+_ALL_EXPERTS = r"re:.*\.experts(\.|$)"
 _PREFIXES = ("", "model.", "language_model.", "model.language_model.", "language_model.model.")
 _IN_A_BLOCK = re.compile(r"(?:model\.|language_model\.)*(layers\..*)")
 
 
 def with_engine_names(config: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     """A copy of the model's config, with more `targets` and more to `ignore`."""
+    packed = filter(layers.is_packed, model.modules())
+    stored = standard.stored_weights(model, packed, original_names=True)
+    matrices = [key.removesuffix(".weight") for key in stored]
     groups = {}
     for key, group in config["config_groups"].items():
         names = group["targets"]
         if "Linear" in names:
             # Not every linear layer of an engine has that word in its class's name.
-            packed = filter(layers.is_packed, model.modules())
-            stored = standard.stored_weights(model, packed, original_names=True)
-            matrices = (key.removesuffix(".weight") for key in stored)
             names = [*names, *(name for name in matrices if not EXPERT.match(name))]
         groups[key] = group | {"targets": _with_other_names(names)}
     ignored = _with_other_names(config["ignore"]) + _unpacked_towers(model)
+    if not any(".experts." in name for name in matrices):
+        ignored.append(_ALL_EXPERTS)
     return config | {"config_groups": groups, "ignore": ignored}
 
 
