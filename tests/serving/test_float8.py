@@ -132,7 +132,7 @@ def test_experts_with_quantized_inputs(format, where, pretend):
     assert relative_error(got, want) < 2.5e-2
     if where == "pretended":
         backends = {event.backend for event in log.events if event.op == "grouped_matmul"}
-        assert backends == {"emulated" if format == "float8_blockwise" else "cublas"}
+        assert backends == {"nvrtc" if format == "float8_blockwise" else "cublas"}
 
 
 @each_format
