@@ -23,6 +23,13 @@ from mxtensor.serving.state import Packing, packed_format
 from mxtensor.tensor.quantized import QuantizedTensor
 
 
+class _OnlyConversion(WeightConverter):
+    """A conversion with one target. transformers would copy it for every stored tensor."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "_OnlyConversion":
+        return self
+
+
 class AlreadyRead(ConversionOps):
     """A loading step that reads and checks the files itself, and hands transformers the values.
 
@@ -72,13 +79,9 @@ class AlreadyRead(ConversionOps):
                 raise checkpoint.refusal(f"lacks {key!r}")
             self.packings[name] = known
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "AlreadyRead":
-        # transformers copies its conversions, and the values are the whole model.
-        return self
-
     def as_conversion(self) -> WeightConverter:
         """The conversion that takes every stored tensor, and gives every value to be placed."""
-        return WeightConverter("^.+$", next(iter(self.values)), [self], force_cpu=True)
+        return _OnlyConversion("^.+$", next(iter(self.values)), [self], force_cpu=True)
 
     def convert(self, *args: Any, model: Any = None, **kwargs: Any) -> Any:
         in_fp32 = private_api.float32_patterns(model)
