@@ -1,6 +1,7 @@
 """Ops that copy or move a quantized tensor."""
 
 import typing
+import warnings
 from types import NotImplementedType
 from typing import Any
 
@@ -101,11 +102,21 @@ def _copy(
         values = values.to(target.device, target.dtype, non_blocking).expand(target.shape)
         matrix = as_matrix(values, target._order)
         if scale_mode := target._writes.scale_mode:
+            _warn_if_rounded_twice(source, target)
             new = cast_weight(matrix, old.scheme, scale_mode)
         else:
             new = operators.cast_rows(matrix, old.scheme)
         new = _unless_unchanged(old, new, matrix)
     return _overwrite(target, new, non_blocking=non_blocking)
+
+
+def _warn_if_rounded_twice(source: Tensor, weight: QuantizedTensor) -> None:
+    if isinstance(source, QuantizedTensor):
+        warnings.warn(
+            f"a tensor in {source._packed.scheme.label} is rounded again, to fit a weight that is "
+            f"packed in {weight._packed.scheme.label}; mxtensor.load keeps a checkpoint's formats",
+            stacklevel=1,
+        )
 
 
 def _unless_unchanged(old: Packed, new: Packed, matrix: Tensor) -> Packed:

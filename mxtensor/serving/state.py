@@ -157,7 +157,7 @@ class PackedState:
     def before_load(self, module: nn.Module, state_dict: dict[str, Tensor], prefix: str) -> None:
         state_dicts.join_parts(module, state_dict, prefix)
         for name, weight in layers.weights_of(module).items():
-            _make_room_for_scales(weight, state_dict.get(prefix + name))
+            state_dicts.make_room_for_scales(weight, state_dict.get(prefix + name))
 
     def pack_new_weights(self, module: nn.Module) -> None:
         for name, axis in layers.axes_of(module).items():
@@ -235,17 +235,6 @@ class PackedState:
                 "it runs in high precision, and backward holds that copy",
                 stacklevel=1,
             )
-
-
-def _make_room_for_scales(weight: Tensor, incoming: Tensor | None) -> None:
-    """Give an NVFP4 weight a tensor scale for each row, if the one to copy into it has them."""
-    if not (isinstance(weight, QuantizedTensor) and isinstance(incoming, QuantizedTensor)):
-        return
-    own = weight._packed
-    has_one_scale = own.tensor_scale is not None and not own.has_row_tensor_scales
-    if has_one_scale and incoming._packed.has_row_tensor_scales:
-        parts = own.with_row_tensor_scales().tensors()
-        weight.data = weight._with_parts(parts, weight.shape, weight.dtype)
 
 
 def frozen_weights(module: nn.Module) -> set[str]:

@@ -9,9 +9,11 @@ from collections.abc import Mapping, MutableMapping
 
 from torch import Tensor, nn
 
+from mxtensor.quant_kernels.formats.scheme import packed_name
 from mxtensor.serving import assembly, embedding, layout
 from mxtensor.serving.layout import PLAIN
 from mxtensor.serving.libraries import library_of
+from mxtensor.tensor.classes import wrap
 from mxtensor.tensor.quantized import QuantizedTensor
 from mxtensor.training import layers
 
@@ -102,3 +104,25 @@ def _joined(model: nn.Module, given: Mapping[str, Tensor]) -> dict[str, Tensor]:
 def _weight_for(present: Tensor, packed: QuantizedTensor) -> Tensor:
     """`packed`, or its values if the layer's weight is plain, as it must stay under `assign`."""
     return packed if isinstance(present, QuantizedTensor) else packed.dequantize()
+
+
+def make_room_for_scales(weight: Tensor, incoming: Tensor | None) -> None:
+    """Let a weight take the bytes of one in its format whose rows share fewer scales.
+
+    NVFP4 may have a tensor scale for each row, and Float8's squares may begin at other rows.
+    The weight's own values don't change.
+    """
+    if not (isinstance(weight, QuantizedTensor) and isinstance(incoming, QuantizedTensor)):
+        return
+    own, new = weight._packed, incoming._packed
+    if packed_name(own.scheme) != packed_name(new.scheme):
+        return
+    if new.has_row_tensor_scales and not own.has_row_tensor_scales:
+        roomy = own.with_row_tensor_scales()
+    elif new.scheme.block[0] < own.scheme.block[0]:
+        roomy = own._replace(scheme=own.scheme.replace(block=new.scheme.block))
+    else:
+        return
+    twin = wrap(roomy, weight.shape, weight._order, weight.dtype)
+    twin._writes.scale_mode = weight._writes.scale_mode
+    weight.data = twin

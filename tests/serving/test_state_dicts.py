@@ -59,7 +59,8 @@ def test_a_model_takes_its_own_file_under_its_published_names(family, format, tm
 def test_layers_keep_their_own_packing_whatever_the_file_has(tmp_path):
     saved = mx.quantize_weights(small("llama"), "mxfp8")
     model = mx.quantize_weights(other("llama"), "mxfp4", skip="*.mlp")
-    model.load_state_dict(stored(saved, tmp_path), strict=False)
+    with pytest.warns(UserWarning, match="in mxfp8.* is rounded again, .* packed in mxfp4"):
+        model.load_state_dict(stored(saved, tmp_path), strict=False)
     assert_same_model(model, mx.quantize_weights(mx.convert_from_mx(saved), "mxfp4", skip="*.mlp"))
 
 
