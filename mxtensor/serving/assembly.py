@@ -5,7 +5,7 @@ them, and `join` then makes the weights.
 """
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ from mxtensor.tensor.quantized import QuantizedTensor, axis_last
 
 # Static scales of activations and the KV cache. Our own are read from the manifest, and another
 # library's checkpoint runs without them, in high precision.
-_UNUSED = {
+_STATIC_SCALES = {
     INPUT_GLOBAL_SCALE,
     "input_scale",
     "input_zero_point",
@@ -47,6 +47,12 @@ _UNUSED = {
 }
 
 
+def static_scales(keys: Iterable[str], own_keys: Iterable[str]) -> list[str]:
+    """The stored keys that are scales of activations or the KV cache, and not the model's own."""
+    names = _STATIC_SCALES - {key.rpartition(".")[2] for key in own_keys}
+    return [key for key in keys if key.rpartition(".")[2] in names]
+
+
 def by_part(
     tensors: Mapping[str, Tensor],
     own_keys: Collection[str],
@@ -59,10 +65,10 @@ def by_part(
         own_keys: The model's keys, which are never taken for scales.
         layouts: Those that the checkpoint may have.
     """
-    unused = _UNUSED - {key.rpartition(".")[2] for key in own_keys}
+    unused = set(static_scales(tensors, own_keys))
     weights: dict[str, dict[str, Tensor]] = {}
     for key, (name, suffix) in split_keys(tensors.keys(), own_keys, layouts).items():
-        if key.rpartition(".")[2] not in unused:
+        if key not in unused:
             weights.setdefault(name, {})[suffix] = tensors[key]
     grouped: dict[Part, dict[str, Tensor]] = {}
     for name, stored in weights.items():
@@ -219,6 +225,9 @@ def join(name: str, parts: Mapping[Part, Tensor], like: Tensor, axis: int) -> Qu
         if is_for_all and (shared := only_value(given)) is not None:
             matrices[role] = shared.view(1, 1)
             continue
+        if role == "scale" and _has_turned_squares(layout.scheme, given, rows, length):
+            side = layout.scheme.block[0]
+            given = repeat_rows(given[..., ::side], side, rows[-1])
         if given.shape != needed:
             raise ValueError(
                 f"tensor {name + suffix!r} has the shape {tuple(given.shape)}, but the model "
@@ -231,6 +240,17 @@ def join(name: str, parts: Mapping[Part, Tensor], like: Tensor, axis: int) -> Qu
     scheme, scales = _scheme_and_scales(layout.scheme, matrices["scale"], rows[-1])
     packed = Packed.assemble(matrices["codes"], scales, tensor_scale, scheme, length)
     return wrap(packed, like.shape, order, like.dtype)
+
+
+def _has_turned_squares(scheme: Scheme, scales: Tensor, rows: list[int], length: int) -> bool:
+    """Whether a family's renaming has transposed a stack and its squares' scales.
+
+    Qwen3-VL's experts are stored with their inputs first. Of a stack with as many inputs as
+    outputs, transformers can't tell that, so such scales stay misshapen and are refused.
+    """
+    side, (*stack, height) = scheme.block[0], rows
+    turned = (*stack, ceil_div(height, max(side, 1)), length)
+    return side > 1 and bool(stack) and height != length and scales.shape == turned
 
 
 def _only_layout(name: str, parts: Mapping[Part, Tensor]) -> Layout:

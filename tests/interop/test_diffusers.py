@@ -4,6 +4,7 @@ import copy
 import importlib
 import json
 import pickle
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import safetensors.torch
 import torch
 
 import mxtensor as mx
+from mxtensor.interop.diffusers_models import Diffusers
 from mxtensor.serving.state import packed_format
 from tests.support.helpers import assert_same, assert_same_bytes, relative_error
 
@@ -187,6 +189,18 @@ def test_a_folder_with_the_first_releases_file_name_loads(tmp_path):
     mx.save(model, tmp_path)
     (tmp_path / "diffusion_pytorch_model.safetensors").rename(tmp_path / "model.safetensors")
     assert_same_model(mx.load(tiny("dit"), tmp_path), model, "dit")
+
+
+def test_the_first_releases_files_win_over_those_that_it_left_beside_them(tmp_path):
+    tiny("dit").save_pretrained(tmp_path)
+    model = mx.quantize_weights(tiny("dit"), "mxfp4")
+    # To the first release, a diffusers model was a module like any other.
+    with mock.patch.object(Diffusers, "owns", return_value=False):
+        mx.save(model, tmp_path)
+    assert_same_model(mx.load(tiny("dit"), tmp_path), model, "dit")
+    later = mx.quantize_weights(tiny("dit"), "mxfp8")
+    mx.save(later, tmp_path)
+    assert_same_model(mx.load(tiny("dit"), tmp_path), later, "dit")
 
 
 def test_offloading_by_groups_and_adapters_keep_the_weights_packed(tmp_path):

@@ -8,7 +8,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, FineGrainedFP8Config
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    FineGrainedFP8Config,
+    Qwen3VLMoeForConditionalGeneration,
+)
 from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import mxtensor as mx
@@ -18,6 +24,8 @@ from mxtensor.serving.state import packed_format
 from tests.serving.written.write import CHECKPOINTS, FOLDER, TOKENS
 from tests.support.helpers import assert_same, relative_error
 from tests.support.language_models import dequantized, on_meta, packed_weights
+
+pytestmark = pytest.mark.filterwarnings("ignore:the checkpoint's static scales")
 
 FORMATS = {
     "nvfp4": {"nvfp4"},
@@ -144,6 +152,19 @@ def test_modelopts_file_is_fetched_for_a_model_from_the_hub(tmp_path, monkeypatc
     assert requests == [("someone/tiny", commit, tmp_path / "cache")]
 
 
+def test_a_save_removes_the_modelopt_file_of_an_earlier_checkpoint(tmp_path):
+    folder = copy_of("modelopt_fp8_block", tmp_path)
+    mx.save(load(folder), folder)
+    assert not (folder / "hf_quant_config.json").exists()
+    assert_gives_the_writers_logits(load(folder), "modelopt_fp8_block")
+
+
+@READERS
+def test_static_scales_are_dropped_with_a_warning(read):
+    with pytest.warns(UserWarning, match=r"static scales, '.*input_scale' and \d+ more, are not"):
+        read(FOLDER / "modelopt_fp8")
+
+
 def test_a_config_with_arguments_warns_that_they_are_not_used():
     with pytest.warns(UserWarning, match="quantized already, so it loads as it is"):
         model = AutoModel.from_pretrained(
@@ -217,6 +238,38 @@ def test_deepseeks_squares_may_be_cut_short(scale_dtype, tmp_path):
     assert_same(dequantized(again), wanted)
 
 
+def qwen3_vl_in_squares(folder, expert_width):
+    """Write block FP8 experts as Qwen3-VL has them, inputs first. Returns the model of their values."""
+    text = {"hidden_size": 256, "moe_intermediate_size": expert_width, "num_experts": 2}
+    text |= {"vocab_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"depth": 0, "hidden_size": 16, "num_heads": 1, "deepstack_visual_indexes": []}
+    config = AutoConfig.for_model(
+        "qwen3_vl_moe", text_config=text | {"num_key_value_heads": 2}, vision_config=vision
+    )
+    model = Qwen3VLMoeForConditionalGeneration(config)
+    stored = model.state_dict()
+    for key in [key for key in stored if ".experts." in key]:
+        experts = [in_squares(matrix.T, torch.float32) for matrix in stored[key]]
+        codes, scales, values = map(torch.stack, zip(*experts, strict=True))
+        stored[key].copy_(values.mT)
+        stored |= {key: codes, f"{key}_scale_inv": scales}
+    config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config.save_pretrained(folder)
+    save_file(stored, folder / "model.safetensors", {"format": "pt"})
+    return model
+
+
+def test_squares_are_turned_with_experts_that_are_stored_inputs_first(tmp_path):
+    model = qwen3_vl_in_squares(tmp_path, expert_width=384)
+    loaded = type(model).from_pretrained(tmp_path, quantization_config=MXConfig())
+    assert len(packed_weights(loaded)) == 2
+    assert_same(dequantized(loaded), model.state_dict())
+    # Nothing tells which way a square stack lies.
+    model = qwen3_vl_in_squares(tmp_path / "square", expert_width=256)
+    with pytest.raises(ValueError, match="down_proj_scale_inv' has the shape"):
+        mx.load(model, tmp_path / "square")
+
+
 @pytest.mark.parametrize("block", [(128, 128), None])
 def test_we_read_what_transformers_quantizes_to_fp8(block, tmp_path):
     config, weight = FineGrainedFP8Config(weight_block_size=block), torch.randn(256, 384)
@@ -238,6 +291,15 @@ def test_squares_that_straddle_gate_and_up_are_stored_by_row(tmp_path):
     loaded = mx.load(on_meta(model), tmp_path)
     assert_same(dequantized(loaded), dequantized(model))
     assert_same(loaded(TOKENS).logits, model(TOKENS).logits)
+
+
+def test_a_weight_in_squares_takes_the_scales_of_one_whose_squares_begin_elsewhere():
+    halves = [torch.nn.Linear(128, 192, bias=False) for _ in range(2)]
+    halves[1].weight.data *= 3
+    joined = torch.cat([mx.quantize_weights(half, "float8_blockwise").weight for half in halves])
+    layer = mx.quantize_weights(torch.nn.Linear(128, 384, bias=False), "float8_blockwise")
+    layer.load_state_dict({"weight": joined})
+    assert_same(layer.weight.dequantize(), torch.cat([half.weight.dequantize() for half in halves]))
 
 
 def setting(*path, **fields):
@@ -332,6 +394,10 @@ DAMAGED_TENSORS = {
         "modelopt_nvfp4",
         with_tensors({f"{EXPERT}.weight_scale_2": None}),
     ),
+    r"lacks 'model\.layers\.0\.mlp\.up_proj\.weight'": (
+        "quark_fp8",
+        lambda tensors: dict.fromkeys(key for key in tensors if key.startswith(UP)),
+    ),
     # The two writers' names for the tensor scale stand for reciprocals.
     "not a whole weight in nvfp4$": ("modelopt_nvfp4", renamed("_scale_2", "_global_scale")),
     r"gate_up_proj_scale_2' is not positive": (
@@ -370,6 +436,18 @@ def test_what_is_not_understood_is_refused_and_changes_nothing(message, tmp_path
     assert_same(model.state_dict(), before)
     with pytest.raises(ValueError, match=message):
         from_pretrained(folder)
+
+
+def test_from_pretrained_makes_up_no_block_that_the_files_lack():
+    with pytest.raises(ValueError, match=r"lacks 'model\.layers\.1\."):
+        from_pretrained(FOLDER / "quark_fp8", num_hidden_layers=2)
+
+
+def test_a_config_that_is_no_object_is_refused(tmp_path):
+    folder = copy_of("quark_fp8", tmp_path)
+    (folder / "config.json").write_text(json.dumps({"quantization_config": ["mxtensor"]}))
+    with pytest.raises(ValueError, match="is no JSON object"):
+        mx.load(model_for(FOLDER / "quark_fp8"), folder)
 
 
 def test_from_pretrained_follows_no_index_out_of_the_folder_and_unpickles_nothing(tmp_path):

@@ -97,8 +97,8 @@ def write(
         else {names.index, *indexed(folder / names.index)}
     )
     for path in list(folder.iterdir()):
-        is_ours = path.name == names.index or names.is_shard(path.name)
-        if is_ours and path.name not in in_use:
+        is_earlier = path.name in (names.index, writers.MODELOPT_FILE) or names.is_shard(path.name)
+        if is_earlier and path.name not in in_use:
             path.unlink()
 
 
@@ -231,8 +231,7 @@ def _files(folder: Path, wanted: FileNames) -> dict[Path, list[str]]:
         raise ValueError(
             f"a save into {str(folder)!r} was cut off, and its other files, in {_STAGING}, are gone"
         )
-    # The first release gave every model's files the usual names.
-    for place, names in itertools.product(places, (wanted, USUAL_NAMES)):
+    for place, names in itertools.product(places, _names_to_try(folder, wanted)):
         if (place / names.single).exists():
             if (place / names.index).exists():
                 message = (
@@ -248,6 +247,19 @@ def _files(folder: Path, wanted: FileNames) -> dict[Path, list[str]]:
     raise FileNotFoundError(
         f"{str(folder)!r} is not a folder with {wanted.single} or {wanted.index}"
     )
+
+
+def _names_to_try(folder: Path, wanted: FileNames) -> list[FileNames]:
+    """The first release gave every model's files the usual names, and left a library's beside them.
+
+    If its config for a packed model is still there, the usual files are the later ones.
+    """
+    if wanted == USUAL_NAMES:
+        return [wanted]
+    config = read_json(folder / CONFIG).get("quantization_config")
+    has_manifest = isinstance(config, dict) and manifest.KEY in config
+    is_first_release = has_manifest and config != manifest.UNFINISHED
+    return [USUAL_NAMES, wanted] if is_first_release else [wanted, USUAL_NAMES]
 
 
 def indexed(path: Path) -> dict[str, list[str]]:

@@ -2,6 +2,8 @@
 
 import json
 import re
+import string
+import warnings
 from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -85,6 +87,7 @@ def all_values(
     for key, slot in slots.items():
         if packed_format(values[id(slot.value)]):
             _check_takes_packed(key, slot)
+    _warn_about_static_scales(checkpoint, slots)
     return values
 
 
@@ -97,9 +100,12 @@ def shared_values(model: nn.Module, checkpoint: Checkpoint) -> dict[str, Tensor]
         blocks = {_block_of(name) for name in packed_names if name in slots or name not in parts}
         if extra := [key for key in _extra_keys(parts, slots) if _block_of(key) in blocks]:
             raise checkpoint.refusal(f"has {some(extra)}, unknown to the model")
+        if missing := _missing_beside_packed(model, slots, parts):
+            raise checkpoint.refusal(f"lacks {some(missing)}")
     values = {key: checked_value(key, slots[key], parts[key]) for key in slots if key in parts}
     if not values:
         raise checkpoint.refusal("has none of this model's tensors")
+    _warn_about_static_scales(checkpoint, slots)
     return values
 
 
@@ -183,6 +189,25 @@ def _check_no_lone_parts(
             raise checkpoint.refusal(f"has {key!r} without the other parts of a packed weight")
 
 
+def _missing_beside_packed(model: nn.Module, slots: Mapping[str, Slot], parts: Parts) -> list[str]:
+    """The weights that a list of packed blocks lacks. transformers would make them up."""
+    lists = {_list_of(key) for key in slots if key in parts and PLAIN not in parts[key]}
+    tied = getattr(model, "all_tied_weights_keys", {})
+    weights = (key for key, slot in slots.items() if slot.axis is not None and key not in tied)
+    return [key for key in weights if key not in parts and _list_of(key) in lists]
+
+
+def _warn_about_static_scales(checkpoint: Checkpoint, slots: Collection[str]) -> None:
+    """Ours are in the manifest too, but another writer's are dropped."""
+    is_ours = bool(checkpoint.manifest.layers or checkpoint.manifest.defaults)
+    if not is_ours and (dropped := assembly.static_scales(checkpoint.tensors, slots)):
+        warnings.warn(
+            f"the checkpoint's static scales, {some(dropped)}, are not used, and a save won't "
+            "hold them: activations and the KV cache run in high precision",
+            stacklevel=4,
+        )
+
+
 def _extra_keys(parts: Parts, slots: Collection[str]) -> list[str]:
     return [name + part.suffix for name in parts if name not in slots for part in parts[name]]
 
@@ -191,3 +216,8 @@ def _block_of(key: str) -> str:
     """The numbered module that a key is in, such as "model.layers.3", or else its own module."""
     numbered = re.match(r"(.*?\.)?\d+(?=\.)", key)
     return numbered.group() if numbered else key.rpartition(".")[0]
+
+
+def _list_of(key: str) -> str:
+    """The list of blocks that a key is in, such as "model.layers.", or else its own module."""
+    return _block_of(key).rstrip(string.digits)

@@ -30,6 +30,8 @@ def layouts_for(config: Config | None, source: str) -> tuple[Layout, ...]:
     Raises:
         ValueError: If the config is not understood. `source` says where it was found.
     """
+    if config is not None and not isinstance(config, Mapping):
+        raise ValueError(f"{source} has a broken quantization config: {config!r} is no JSON object")
     try:
         if config is None or manifest.KEY in config:
             return WITHOUT_CONFIG
