@@ -24,7 +24,8 @@ MOST_LEFT = 0.1
 """The share of a model's matmul weights that may be left by default without a warning."""
 
 # In the name of a module's class or of its parameter: a matrix that is not for a matmul.
-_NOT_MULTIPLIED = re.compile(r"emb|conv|norm|bias|[._]pos", re.IGNORECASE)
+# "emb" alone would also match "Ensemble" and "RemBert".
+_NOT_MULTIPLIED = re.compile(r"embed|embs?(\b|_)|conv|norm|bias|[._]pos", re.IGNORECASE)
 _MOST_REASONS = 3
 
 
@@ -126,6 +127,7 @@ def _matmul_weights(module: nn.Module) -> Iterator[Tensor]:
     for name, parameter in module.named_parameters(recurse=False):
         if nn.parameter.is_lazy(parameter) or parameter.ndim < 2:
             continue
-        is_wide = min(parameter.shape[-2:]) >= NARROWEST_FLOAT8
+        # Any two dimensions will do: XLNet's attention has [features, a few heads, head size].
+        is_wide = sorted(parameter.shape)[-2] >= NARROWEST_FLOAT8
         if is_wide and not _NOT_MULTIPLIED.search(f"{type(module).__name__}.{name}"):
             yield parameter

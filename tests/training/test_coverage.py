@@ -70,6 +70,24 @@ def test_each_default_counts_and_no_wish_of_the_user(caller):
 
 
 @each_call
+def test_neither_a_short_dimension_nor_a_chance_syllable_hides_a_weight(caller):
+    class Ensemble(Stacked):
+        pass
+
+    for left in Stacked(64, 2, 32), Stacked(64, 32, 2), Ensemble(2, 64, 32):
+        (message,) = warnings_of(caller, model_with(left=left))
+        assert "left 31% " in message
+
+
+@each_call
+def test_xlnet_with_fewer_heads_than_a_block_gets_one(caller):
+    config = transformers.XLNetConfig(vocab_size=32, d_model=64, d_inner=256, n_head=2, n_layer=1)
+    (message,) = warnings_of(caller, transformers.XLNetLMHeadModel(config))
+    assert "left 38% " in message
+    assert "XLNetRelativeAttention" in message
+
+
+@each_call
 def test_tables_and_convolutions_are_not_matmul_weights(caller):
     model = model_with(
         table=nn.Embedding(512, 64),
