@@ -59,9 +59,6 @@ class AdamW(torch.optim.Optimizer):
         2.0625
     """
 
-    # A copy or a pickle of an optimizer has no hooks, and gets this default.
-    _steps_in_backward = False
-
     def __init__(
         self,
         params: ParamsT,
@@ -96,12 +93,19 @@ class AdamW(torch.optim.Optimizer):
             raise ValueError("a parameter is in its group twice; pass a tied weight only once")
         for parameter in parameters:
             check_parameter(parameter)
-        index = len(self.param_groups)
         self.param_groups.append(param_group)
-        for parameter in parameters:
-            in_backward.release(parameter)
-            if self._steps_in_backward and parameter.requires_grad:
-                in_backward.apply_on_arrival(parameter, self._step_one, index)
+        self._take_over_hooks(len(self.param_groups) - 1)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_steps_in_backward": self._steps_in_backward}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A parameter's hooks are not copied or pickled. `load_state_dict` calls this too, but
+        # without this key.
+        if state.get("_steps_in_backward"):
+            for index in range(len(self.param_groups)):
+                self._take_over_hooks(index)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -144,6 +148,13 @@ class AdamW(torch.optim.Optimizer):
             torch.no_grad(),
         ):
             super().load_state_dict(state_dict)
+
+    def _take_over_hooks(self, group_index: int) -> None:
+        """Remove an earlier optimizer's hooks from a group's parameters, and add any of ours."""
+        for parameter in self.param_groups[group_index]["params"]:
+            in_backward.release(parameter)
+            if self._steps_in_backward and parameter.requires_grad:
+                in_backward.apply_on_arrival(parameter, self._step_one, group_index)
 
     def _parameters(self) -> Iterator[Tensor]:
         return (parameter for group in self.param_groups for parameter in group["params"])
