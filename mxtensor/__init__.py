@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from mxtensor.interop.torchao_config import TorchAOConfig
 
 # A plain string, so that the build reads it from this file without importing the package.
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Cast",

@@ -68,7 +68,8 @@ def entries():
             own = list(members(value)) if is_class and module is not mx.backends else []
             yield f"{prefix}.{name}{shown}", inspect.cleandoc(value.__doc__ or ""), own
     for result in Audit, GemmAudit, Explanation, LayerReport, Trace, Event:
-        fields = ", ".join(field.name for field in dataclasses.fields(result))
+        names = [field.name for field in dataclasses.fields(result)]
+        fields = ", ".join(name for name in names if not name.startswith("_"))
         yield (
             f"{result.__name__}({fields})",
             inspect.cleandoc(result.__doc__),
@@ -269,7 +270,7 @@ Audit(gemms, skip, slower, left)
   plot(path, figure='error')
   to_json()
 GemmAudit(layer, recipe, gemm, error, flushed, saturated, folding, speedup)
-Explanation(layers, tokens, slower, decoding, graph_obstacle)
+Explanation(layers, slower, decoding)
 LayerReport(name, recipe, folded, backends, reason, fused)
   converted
 Trace(events)

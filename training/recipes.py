@@ -138,7 +138,8 @@ class Recipe:
             Hopper and Ada where the formats allow it ("auto").
         hadamard: Whether to rotate wgrad's operands, to spread their outliers.
         amax_history: If positive, per-tensor Float8 scales come from that many earlier steps.
-        packing: The packing whose rounding the layer trains through. `Recipe.qat` sets it.
+        packing: The packing whose rounding the layer trains through. Leave it to `Recipe.qat`:
+            the class of its value is private.
 
     Raises:
         TypeError: If an operand is neither a `Cast` nor a format's name.

@@ -40,7 +40,7 @@ def to_mx(
             the dtype of the elements.
         axis: The dimension that blocks lie along. For a matmul, that is the contracted one.
         scale_mode: How a block's amax becomes a power of two: "rceil", "floor", "ceil" or "even".
-            In NVFP4 the default stands for its one mode, "exact".
+            In NVFP4 the default stands for "exact", and the only other mode is "four_or_six".
         swizzle: Whether to store the scales as cuBLAS reads them. No result depends on it.
         block: `(32, 32)`, or `(16, 16)` for NVFP4, shares each scale across a square, so that the
             transpose has the same values. By default a block is part of one row.

@@ -66,21 +66,19 @@ class Explanation:
 
     Attributes:
         layers: A `LayerReport` for each layer, in the order of `named_modules()`.
-        tokens: The `tokens` that `explain` was given, if any.
-        slower: Globs of the layers and blocks that are likely to train slower than in bf16 at that
-            many tokens, for `convert_to_mx`'s `skip`. None if `tokens` is.
+        slower: Globs of the layers and blocks that are likely to train slower than in bf16, for
+            `convert_to_mx`'s `skip`. None unless `explain` was given `tokens`.
         decoding: Sentences on how `generate` runs: whether packed blocks fused their latest step,
             and after `hf.capture_decoding`, whether steps are replayed from graphs.
-        graph_obstacle: Why the training passes of layers on a GPU can't take to CUDA graphs, or
-            None if they can.
     """
 
     layers: tuple[LayerReport, ...]
     # Older pickles lack these, and so read the defaults from the class.
-    tokens: int | None = None
     slower: list[str] | None = None
     decoding: tuple[str, ...] = ()
-    graph_obstacle: str | None = None
+    # These two are only printed: `explain`'s argument, and why training can't use CUDA graphs.
+    _tokens: int | None = None
+    _graph_obstacle: str | None = None
 
     def __str__(self) -> str:
         notes: dict[str, int] = {}
@@ -99,12 +97,12 @@ class Explanation:
         converted = sum(layer.converted for layer in self.layers)
         lines.append(f"{converted} of {len(self.layers)} layers converted")
         lines += self.decoding
-        if self.graph_obstacle:
-            lines.append(f"training launches its kernels one by one: {self.graph_obstacle}")
-        if self.tokens is not None:
+        if self._graph_obstacle:
+            lines.append(f"training launches its kernels one by one: {self._graph_obstacle}")
+        if self._tokens is not None:
             verdict = f"skip={self.slower}" if self.slower else "no converted layer"
             lines.append(
-                f"likely slower than bf16 at {self.tokens:,} tokens on this device, "
+                f"likely slower than bf16 at {self._tokens:,} tokens on this device, "
                 f"by the times of {speed.CARD}: {verdict}"
             )
         return "\n".join(lines)
@@ -165,7 +163,7 @@ def explain(model: nn.Module, *, tokens: int | None = None) -> Explanation:
             )
     slower = None if tokens is None else speed.slower_parts(model, int(tokens), obstacles)
     decoding = *entry.describe(model), *marking.describe(model)
-    return Explanation(tuple(reports), tokens, slower, decoding, _graph_obstacle(model))
+    return Explanation(tuple(reports), slower, decoding, tokens, _graph_obstacle(model))
 
 
 def _graph_obstacle(model: nn.Module) -> str | None:

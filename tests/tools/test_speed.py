@@ -109,7 +109,7 @@ def test_on_a_cpu_skip_takes_the_list_and_leaves_only_packed_layers():
 def test_an_explanation_that_was_pickled_without_an_estimate_prints():
     report = mx.explain(square(64))
     old = copy.copy(report)
-    del vars(old)["tokens"], vars(old)["slower"]
+    del vars(old)["_tokens"], vars(old)["slower"]
     opened = pickle.loads(pickle.dumps(old))
     assert (opened, opened.slower) == (report, None)
     assert str(opened).endswith("1 of 1 layers converted")

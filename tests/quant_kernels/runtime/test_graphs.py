@@ -284,7 +284,7 @@ def test_training_ends_with_the_same_bits(setup, soon, alone, monkeypatch):
         want = trained(model)
         assert "could disturb the thread" in str(mx.explain(model))
     assert not soon
-    assert mx.explain(model).graph_obstacle is None
+    assert "one by one" not in str(mx.explain(model))
 
     def disturb(step):
         if step == 8:
@@ -329,4 +329,4 @@ def test_training_goes_on_after_a_capture_has_failed(soon, alone, monkeypatch):
 
     monkeypatch.setattr(replay, "_nodes_of", invalidated)
     torch.testing.assert_close(trained(model), want, rtol=0, atol=0)
-    assert mx.explain(model).graph_obstacle.startswith("a capture failed")
+    assert "one by one: a capture failed" in str(mx.explain(model))
