@@ -16,7 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-pytest.register_assert_rewrite("tests.support.helpers", "tests.support.strict_scaled_mm")
+pytest.register_assert_rewrite(
+    "tests.compat.checks", "tests.support.helpers", "tests.support.strict_scaled_mm"
+)
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)

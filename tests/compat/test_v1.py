@@ -4,7 +4,6 @@
 break: mend the library, and never write the files again.
 """
 
-import functools
 import importlib
 import subprocess
 import sys
@@ -14,58 +13,11 @@ import pytest
 import torch
 
 import mxtensor as mx
+from tests.compat.checks import assert_matches, check_group, check_schemas, reason_to_skip
 from tests.compat.files import FOLDER, load
 from tests.compat.v1 import write
-from tests.support.helpers import relative_error
 
 RESULTS = load("results", weights_only=True)
-# On another CPU, a difference in a sum's last bit can round an element the other way in the next
-# cast. That moves a result by less than this, and losing a cast altogether moves it by more.
-TOLERANCE = 1e-2
-
-
-def is_layer_report(value):
-    """Whether this is a row of `write.recipes_of`: a name, a recipe and whether it is fused."""
-    match value:
-        case (str(), str() | None, bool() | None):
-            return True
-    return False
-
-
-def assert_matches(got, want, where):
-    """Compare nested results: floating-point tensors within the tolerance, and the rest exactly."""
-    if is_layer_report(want):
-        # Fusing has become the default, and covers more. What was fused must still be.
-        assert got[:2] == want[:2], where
-        assert got[2] or not want[2], where
-    elif isinstance(want, dict):
-        assert got.keys() == want.keys(), where
-        for key in want:
-            assert_matches(got[key], want[key], f"{where}: {key}")
-    elif isinstance(want, (list, tuple)):
-        assert len(got) == len(want), where
-        for index, item in enumerate(want):
-            assert_matches(got[index], item, f"{where}: {index}")
-    elif isinstance(want, torch.Tensor) and want.is_floating_point():
-        assert got.dtype == want.dtype, where
-        assert relative_error(got, want) < TOLERANCE, where
-    elif isinstance(want, torch.Tensor):
-        assert torch.equal(got, want), where
-    else:
-        assert got == want, where
-
-
-@functools.cache
-def reason_to_skip(stock):
-    """Say why another library can't open or run a file that holds nothing of ours, if it can't."""
-    if stock is None:
-        return None
-    try:
-        for value in load(stock).values():
-            write.STOCK_GROUPS[stock].use(value)
-    except Exception as error:
-        return f"the installed libraries can't use their own objects in {stock}.pt.gz: {error!r}"
-    return None
 
 
 def run_in_a_fresh_process(code, *arguments):
@@ -77,12 +29,7 @@ def run_in_a_fresh_process(code, *arguments):
 
 @pytest.mark.parametrize("name", write.GROUPS)
 def test_stored_objects_work_and_give_their_results(name):
-    group = write.GROUPS[name]
-    if reason := reason_to_skip(group.stock):
-        pytest.skip(reason)
-    with group.context():
-        results = {key: group.use(value) for key, value in load(name).items()}
-    assert_matches(results, RESULTS[name], name)
+    check_group(write, name, RESULTS)
 
 
 def test_tensors_decode_to_exactly_their_values():
@@ -123,11 +70,7 @@ def test_a_checkpoint_of_save_pretrained_loads(reader):
 
 
 def test_every_operator_keeps_its_schema():
-    """An exported program names operators, and passes their arguments by name."""
-    for line in (FOLDER / "operator_schemas.txt").read_text().splitlines():
-        stored = torch._C.parse_schema(line)
-        operator = getattr(torch.ops.mxtensor, stored.name.removeprefix("mxtensor::"))
-        assert operator.default._schema.is_backward_compatible_with(stored), line
+    check_schemas(write)
 
 
 def test_pickles_open_in_a_process_that_has_not_imported_mxtensor():
@@ -144,7 +87,9 @@ for name in "modules", "operations", "caches":
     results = {key: write.GROUPS[name].use(value) for key, value in opened[name].items()}
     assert_matches(results, RESULTS[name], name)
 """
-    usable = [name for name, group in write.GROUPS.items() if not reason_to_skip(group.stock)]
+    usable = [
+        name for name, group in write.GROUPS.items() if not reason_to_skip(write, group.stock)
+    ]
     # The first file is the one that has to import mxtensor, so it is one that names private code.
     usable.sort(key=lambda name: name != "modules")
     run_in_a_fresh_process(code, *usable)

@@ -1,5 +1,6 @@
-"""Checkpoints in version 2 of the format, and optimizer states, still open. See `v2/`."""
+"""What release 0.2 could pickle or save still opens. The scripts in `v2/` describe the files."""
 
+import importlib
 import json
 
 import pytest
@@ -7,9 +8,13 @@ import torch
 
 import mxtensor as mx
 import mxtensor.hf
+from tests.compat.checks import assert_matches, check_group, check_schemas
+from tests.compat.files import load
 from tests.compat.v1 import write
-from tests.compat.v2 import write_optimizer, write_scales
+from tests.compat.v2 import write_optimizer, write_pickles, write_scales
 from tests.compat.v2.write import FOLDER
+
+RESULTS = load("pickle_results", FOLDER, weights_only=True)
 
 
 @pytest.mark.parametrize("reader", ["from_pretrained", "load"])
@@ -42,3 +47,27 @@ def test_an_optimizer_state_gives_the_same_next_step():
     optimizer = mx.optim.AdamW(write_optimizer.parameters())
     optimizer.load_state_dict(stored["state"])
     torch.testing.assert_close(write_optimizer.step(optimizer, 4), stored["next weights"])
+
+
+@pytest.mark.parametrize("name", write_pickles.GROUPS)
+def test_stored_objects_work_and_give_their_results(name):
+    check_group(write_pickles, name, RESULTS)
+
+
+def test_recipes_equal_those_made_today():
+    dicts = load("states", FOLDER, weights_only=True)["recipe dicts"]["recipes"]
+    today = write_pickles.make_recipes()
+    assert load("recipes", FOLDER) == today
+    assert list(map(mx.Recipe.from_dict, dicts)) == list(today.values())
+
+
+@pytest.mark.parametrize("reader", ["from_pretrained", "load"])
+def test_a_diffusers_folder_loads(reader):
+    importlib.import_module("mxtensor.diffusers")
+    folder, model = write_pickles.DENOISER, write_pickles.denoiser()
+    model = mx.load(model, folder) if reader == "load" else type(model).from_pretrained(folder)
+    assert_matches(write_pickles.use_denoiser(model), RESULTS[folder.name], reader)
+
+
+def test_every_operator_keeps_its_schema():
+    check_schemas(write_pickles)
