@@ -52,9 +52,8 @@ def test_each_loss_agrees_with_transformers():
 
 
 def test_each_serving_contender_agrees_with_its_decoded_weight():
-    works = serving.works(
-        serving.contenders(96, 64, 2, torch.device("cpu")), torch.randn(3, 64).bfloat16()
-    )
+    layers = serving.contenders(128, 256, 2, torch.device("cpu"))
+    works = serving.works(layers, torch.randn(3, 256).bfloat16())
     assert list(works) == ["bf16", *serving.CONTENDERS]
     assert all(relative_error(work()[1], works["bf16"]()[1]) < 0.2 for work in works.values())
 
