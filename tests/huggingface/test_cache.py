@@ -1,7 +1,9 @@
 """`generate` with the MX cache, against transformers' own cache holding the same rounded values."""
 
+import collections
 import copy
 import inspect
+import pickle
 import subprocess
 import sys
 
@@ -339,6 +341,67 @@ def test_a_steps_cost_on_the_host(stubbed_gpu):
     launches, allocations, frames = stubbed_gpu.count(step)
     assert (launches, allocations) == (["append_kernel", "attention_split"], 2)
     assert sum(frames.values()) <= 30, frames
+
+
+def calls_in(work):
+    """How often it calls each function, in Python or in C."""
+    calls = collections.Counter()
+
+    def note(frame, event, function):
+        if event in ("call", "c_call"):
+            calls[frame.f_code.co_name if event == "call" else function.__name__] += 1
+
+    sys.setprofile(note)
+    try:
+        work()
+    finally:
+        sys.setprofile(None)
+    return calls
+
+
+def test_a_step_inspects_only_its_new_tensors_and_a_new_cache_fills_only_its_pools(stubbed_gpu):
+    q = torch.zeros(1, 4, 1, 32, dtype=torch.bfloat16)
+
+    def step(cache):
+        return calls_in(lambda: F.scaled_dot_product_attention(q, *cache.update(q, q, 0)))
+
+    step(mx.hf.MXCache())
+    cache = mx.hf.MXCache()
+    first, second = step(cache), step(cache)
+    assert first["zeros"] + first["new_zeros"] + first["copy_"] == 2
+    assert first.total() <= 250, first
+    assert second["stride"] == 3  # Of the key, the value and the query.
+    assert second.total() <= 140, second
+
+
+@pytest.mark.parametrize("name", ["llama", "sliding window"])
+def test_plans_follow_a_cache_through_each_change_of_its_tensors(name, device):
+    cache = mx.hf.MXCache(config=CONFIGS[name]())
+    in_sight = getattr(CONFIGS[name](), "sliding_window", None) or 1000
+    held = torch.zeros(2, 2, 0, 32, device=device)
+
+    def step(tokens=1):
+        nonlocal held
+        new = torch.randn(len(held), 2, tokens, 32, device=device)
+        held = torch.cat([held, mx.to_mx(new).dequantize()], 2)
+        cached = cache.update(new, new, 0)
+        cache.update(new, new, 1)
+        if tokens == 1:
+            seen = held[:, :, -in_sight:]
+            want = F.scaled_dot_product_attention(new, seen, seen)
+            assert relative_error(F.scaled_dot_product_attention(new, *cached), want) < 1e-4
+
+    step(), step()
+    cache.activate_past_recording()  # A ring then grows too.
+    step(253), step(), step(), step()
+    cache.batch_repeat_interleave(2)
+    held = held.repeat_interleave(2, 0)
+    step(), step()
+    cache = pickle.loads(pickle.dumps(cache))
+    cache.batch_select_indices(torch.tensor([3]))
+    cache.crop(-2)
+    held = held[3:, :, :-2]
+    step(), step()
 
 
 def test_autocast_and_a_flat_mask_still_read_the_bytes():

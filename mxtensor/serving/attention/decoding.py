@@ -73,11 +73,13 @@ def attend(
     window = cache.in_sight if window is None else window
     settings = cache.scheme, cache.head_dim, tokens, scale, is_causal, window, softcap
     codes, scales, table, lengths, _, _ = cache.tensors
-    tensors = [query, codes, scales, table, lengths, mask, starts, sinks]
+    tensors = [query, mask, starts, sinks, codes, scales, table, lengths]
+    key = cache.form, settings
     if private_api.is_any_autocast_enabled() and (dtype := autocast_dtype(query)):
+        tensors[0] = query.to(dtype)
         with torch.autocast(query.device.type, enabled=False):
-            return planned(settings, _attend, settings, [query.to(dtype), *tensors[1:]])
-    return planned(settings, _attend, settings, tensors)
+            return planned(key, _attend, settings, tensors, varying=4)
+    return planned(key, _attend, settings, tensors, varying=4)
 
 
 def _as_bias(mask: Tensor, length: int, tokens: int) -> Tensor:
@@ -95,7 +97,7 @@ def _as_bias(mask: Tensor, length: int, tokens: int) -> Tensor:
 
 def _attend(fields: tuple[Any, ...], tensors: list[Any]) -> Tensor:
     settings = _Settings(*fields)
-    query, codes, scales, table, lengths, mask, starts, sinks = tensors
+    query, mask, starts, sinks, codes, scales, table, lengths = tensors
     batch, heads, queries, size = query.shape
     checks.on_device("key", codes, query.device)
     checks.sizes(

@@ -53,6 +53,11 @@ class Pages:
                 is done anyway if the pool is so large that no other sequence could miss the page.
         """
         self.check_lengths(lengths)
+        if self.count == self.table.size and not any(self.lengths):
+            # A new cache with pages for all: every layer of a model comes here, for each prompt.
+            self.table = np.arange(self.count, dtype=np.int32).reshape(self.table.shape)
+            self.limits = [self.max_tokens] * len(self.lengths)
+            return []
         held, wanted = np.array(self.lengths), np.array(lengths)
         first_tokens = np.arange(self.table.shape[1]) * self.size
         used = first_tokens < held[:, None]

@@ -20,7 +20,7 @@ from mxtensor.quant_kernels.attention.operators import FORMATS
 from mxtensor.quant_kernels.attention.reference import before
 from mxtensor.quant_kernels.cast.operators import dequantize
 from mxtensor.quant_kernels.formats.packed import Packed
-from mxtensor.quant_kernels.formats.scheme import Scheme, ceil_div, checked_scheme
+from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme, ceil_div
 from mxtensor.quant_kernels.formats.table import MX_FORMATS, Format, find_format
 from mxtensor.quant_kernels.runtime.plans.cache import planned
 from mxtensor.serving.attention import checks, routes
@@ -40,7 +40,7 @@ def cache_format(format: str | torch.dtype) -> Format:
 
 def cache_scheme(format: str | torch.dtype) -> Scheme:
     """How a cache in this format is quantized."""
-    return checked_scheme(cache_format(format), None, None, "nearest")
+    return PACKED_FORMATS[cache_format(format).name]
 
 
 class CacheStorage:
@@ -53,6 +53,7 @@ class CacheStorage:
         device: Where its tensors are.
         pages: The host's record. Call `look` before reading its lengths.
         tensors: What the device holds.
+        form: The part of a plan's key that stands for `tensors`, so that no step inspects them.
         is_replayed: Whether a graph may have appended since the host last looked.
         in_sight: How many of the latest tokens attention reads, or None for all.
         is_rehearsed: Whether calls are to run as in a graph, though none is being captured.
@@ -134,21 +135,23 @@ class CacheStorage:
             self.check_tokens(key, value)
             dtype = torch.promote_types(key.dtype, value.dtype)
             key, value = (routes.dequantized(t.detach(), dtype) for t in (key, value))
-        key_of_plan = self.scheme, self.head_dim
         if self.in_graph():
-            planned(key_of_plan, _append, self, [key, value, counts, *self.tensors])
+            planned(self.form, _append, self, [key, value, counts, *self.tensors], varying=3)
             self.is_replayed = True
             return
 
         pages = self.pages
         held = self.look() if self.is_replayed else pages.lengths
-        added = [key.shape[2]] * len(held) if counts is None else counts
-        lengths = list(map(operator.add, held, added))
+        if counts is None:
+            tokens = key.shape[2]
+            lengths = [length + tokens for length in held]
+        else:
+            lengths = list(map(operator.add, held, counts))
         if any(map(operator.gt, lengths, pages.limits)):
             self.check_tokens(key, value)
             self.deal(lengths)
         on_device = None if counts is None else self.upload(counts)
-        planned(key_of_plan, _append, self, [key, value, on_device, *self.tensors])
+        planned(self.form, _append, self, [key, value, on_device, *self.tensors], varying=3)
         pages.lengths = lengths
         pages.changes += 1
 
@@ -222,21 +225,22 @@ class CacheStorage:
     @torch.compiler.disable
     def adopt(self, codes: Tensor, scales: Tensor) -> None:
         """Take these pools, and make the other tensors anew from the host's record."""
-        batch = len(self.pages.lengths)
+        pages, self.device = self.pages, codes.device
+        copies = pages.deal(pages.lengths, copies_ahead=self.is_replayed)
+        record = pages.table, pages.lengths, pages.limits, [0] * len(pages.lengths)
         # Outside inference mode, whose tensors would refuse a later write from outside it.
         with torch.inference_mode(False):
-            codes, scales = (
-                (t.clone() if t.is_inference() else t).contiguous() for t in (codes, scales)
-            )
-            table, lengths, limits, finished = (
-                codes.new_zeros(shape, dtype=torch.int32)
-                for shape in (self.pages.table.shape, batch, batch, batch)
-            )
-        self.device = codes.device
-        self.tensors = Storage(codes, scales, table, lengths, limits, finished)
-        for tensor in self.tensors:
+            self.hold(Storage(_usable(codes), _usable(scales), *map(self.upload, record)))
+        self.copy_pages(copies)
+
+    def hold(self, tensors: Storage) -> None:
+        """Make these the cache's tensors. They are contiguous, and start their allocations."""
+        self.tensors = tensors
+        # A string, since that keeps its hash.
+        shapes = f"{tensors.codes.shape} {tensors.table.shape}"
+        self.form = f"{self.scheme.key} {self.head_dim} {shapes} {self.device}"
+        for tensor in tensors:
             private_api.mark_static_address(tensor)
-        self.deal(self.pages.lengths)
 
     @torch.compiler.disable
     def deal(self, lengths: Sequence[int]) -> None:
@@ -272,10 +276,12 @@ class CacheStorage:
         )
 
     def __getstate__(self) -> dict[str, Any]:
-        """The state with only the two pools as tensors, and with the scheme by name."""
+        """The state without what `adopt` makes anew, and with the scheme by name."""
         self.look()
         pools = self.tensors.codes, self.tensors.scales
-        return vars(self) | {"tensors": pools, "scheme": self.scheme.format.name}
+        state = vars(self) | {"tensors": pools, "scheme": self.scheme.format.name}
+        del state["form"]
+        return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, scheme=cache_scheme(state["scheme"]), is_replayed=False)
@@ -304,6 +310,13 @@ def _dequantize_pages(form: tuple[Scheme, int, torch.dtype], tensors: list[Tenso
     packed = Packed(codes.flatten(0, 4), scales.flatten(0, 4), None, scheme, head_dim)
     shape = sides, table.shape[0], heads, table.shape[1] * page_size, head_dim
     return dequantize(packed, dtype).view(shape)
+
+
+def _usable(pool: Tensor) -> Tensor:
+    """The pool, or a copy if it is not contiguous, aligned and writable in every mode."""
+    if pool.is_inference() or pool.storage_offset() or not pool.is_contiguous():
+        return pool.clone(memory_format=torch.contiguous_format)
+    return pool
 
 
 def _padded(pool: Tensor, pages: int) -> Tensor:

@@ -69,6 +69,7 @@ def planned(
     pools_zeros: bool = True,
     has_templates: bool = False,
     has_graphs: bool = False,
+    varying: int | None = None,
 ) -> Result:
     """Return `function(context, tensors)`, by a plan if there has been a call like it.
 
@@ -88,9 +89,12 @@ def planned(
             the key must hold any size that the function takes from `context`, and the function
             may keep a size only in its result's tuples and lists.
         has_graphs: Whether a plan that runs often on a GPU may replay CUDA graphs.
+        varying: How many of the tensors, from the first, make up the signature; by default, all.
+            The key must then fix the others' shapes, strides, dtypes, devices and alignments.
     """
     # Dynamo may run this frame eagerly, and still trace the recorder or the plan that it calls.
-    if key is None or torch.compiler.is_compiling() or private_api.frame_compiler():
+    # The key comes last, so that compiled code does not guard on it.
+    if torch.compiler.is_compiling() or private_api.frame_compiler() or key is None:
         return function(context, tensors)
     if open_traces or private_api.dispatch_mode_count() or private_api.is_profiling():
         return function(context, tensors)
@@ -103,7 +107,7 @@ def planned(
     if autocasts and torch.is_autocast_enabled(first.device.type):
         parts.append(torch.get_autocast_dtype(first.device.type))
     head_length = len(parts)
-    for tensor in tensors:
+    for tensor in tensors[:varying]:
         if type(tensor) in PLAIN_TENSORS:
             alignment = tensor.data_ptr() % 16
             parts += tensor.shape, tensor.stride(), tensor.dtype, tensor.device, alignment
