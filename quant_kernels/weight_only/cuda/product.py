@@ -60,15 +60,17 @@ def joined_product(
     # The fields of `Problem` in problem.cuh.
     absent = MOST_WEIGHTS - len(weights)
     tensors = [rows, arranged, token_scales, _contiguous(residual), bounds, out]
-    codes_places = []
+    codes_places, has_scale_for_each_row = [], False
     for weight, bias in zip(weights, biases, strict=True):
         codes_places.append((len(tensors), (weight.rows, weight.codes.shape[1])))
         block_scales, row_scales = _scales_of(weight)
+        # A weight of one row can't show it, so any weight may.
+        has_scale_for_each_row |= row_scales is not None and len(row_scales) > 1
         tensors += _aligned(weight.codes), block_scales, row_scales, _contiguous(bias)
     tensors += [None] * 4 * absent
     sizes = *problem.outputs, *[0] * absent, groups, problem.tokens, token_tiles
     sizes += rows.stride(0), rows.shape[1], width
-    sizes += (int(row_scales is not None and len(row_scales) > 1),)
+    sizes += (int(has_scale_for_each_row),)
 
     kernels = kernels_for(scheme, dtype, problem, tiling)
     if isinstance(tiling, FewTokens):

@@ -193,6 +193,14 @@ def test_joined_weights_take_the_launches_of_one(stubbed_gpu, monkeypatch, token
     assert {(len(layout), layout.count("i")) for layout in layouts} == {(pointers + ints, ints)}
 
 
+@pytest.mark.parametrize(("granularity", "stride"), [("row", 1), ("tensor", 0)])
+def test_a_weight_of_one_row_leaves_the_others_their_row_scales(stubbed_gpu, granularity, stride):
+    weights = [mx.to_float8(torch.ones(n, 64), granularity=granularity)._packed for n in (8, 1)]
+    product.joined_product(torch.ones(1, 64, dtype=BF16), weights, [None] * 2, BF16, None, None)
+    *_, row_scale_stride = stubbed_gpu.arguments[-1][-1]
+    assert row_scale_stride == stride
+
+
 def test_weights_of_different_formats_are_joined_too():
     weights = [packed("mxfp4", 24), packed("mxfp6_e2m3", 8)]
     x, bias, residual = torch.randn(5, 64), torch.randn(8), torch.randn(5, 32)
