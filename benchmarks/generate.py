@@ -7,7 +7,7 @@ replayed from a graph. A call of `generate` is timed whole, with its prompt and 
 import copy
 import functools
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 import mxtensor as mx
 from benchmarks.measure import Row, Work, captured, checked_error, milliseconds, timed
+from benchmarks.model_cells import LLAMA_8B, QWEN3_4B
 from mxtensor.hf import MXCache, capture_decoding
 from mxtensor.huggingface.capture.graphs import Graphs
 from mxtensor.huggingface.capture.steps import Steps
@@ -24,26 +25,21 @@ from mxtensor.quant_kernels.formats.table import MX_FORMATS
 PROMPT_TOKENS, NEW_TOKENS = 128, 256
 EAGER_TOKENS = 48
 """Eager rows generate fewer tokens, since each takes up to ten times as long."""
+_EAGER_ROUNDS = 3
 
-CONFIGS: dict[str, Callable[[], Any]] = {
-    "Llama-3-8B": lambda: transformers.LlamaConfig(
-        vocab_size=128256, intermediate_size=14336, num_key_value_heads=8
-    ),
-    "Qwen3-4B": lambda: transformers.Qwen3Config(
-        hidden_size=2560,
-        intermediate_size=9728,
-        num_hidden_layers=36,
-        num_key_value_heads=8,
-        tie_word_embeddings=True,
-    ),
-    "Gemma-3-1B": lambda: transformers.Gemma3TextConfig(
-        vocab_size=262144,
-        hidden_size=1152,
-        intermediate_size=6912,
-        num_attention_heads=4,
-        num_key_value_heads=1,
-        sliding_window=512,
-    ),
+GEMMA3_1B = {
+    "model_type": "gemma3_text",
+    "hidden_size": 1152,
+    "intermediate_size": 6912,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+    "vocab_size": 262144,
+}
+CONFIGS: dict[str, dict[str, Any]] = {
+    "Llama-3-8B": LLAMA_8B,
+    "Qwen3-4B": QWEN3_4B,
+    "Gemma-3-1B": GEMMA3_1B,
 }
 # For each model, the formats and batch sizes that it is captured in.
 CASES = {
@@ -140,7 +136,12 @@ def eager_rows(name: str, stock: Any, packed: Any, new_tokens: int) -> Iterator[
     }
     for work in works.values():
         work()
-    rates = {key: tokens_a_second(work, new_tokens, stock.device) for key, work in works.items()}
+    # In turns, since these rows measure the host, whose speed drifts.
+    rounds = [
+        {key: tokens_a_second(work, new_tokens, stock.device, 1) for key, work in works.items()}
+        for _ in range(_EAGER_ROUNDS)
+    ]
+    rates = {key: statistics.median(each[key] for each in rounds) for key in works}
     for label, rate in rates.items():
         row: Row = {"model": name, "weights": label, "generate": "eager", "batch": 1}
         row |= {"new tokens": new_tokens, "tokens a second": round(rate, 1)}
@@ -166,7 +167,8 @@ def captured_row(name: str, stock: Any, packed: Any, format: str, batch: int) ->
 def run() -> Iterator[Row]:
     """Yield the eager rows, whose speed is against eager bf16, and then the captured ones."""
     for name, formats in CASES.items():
-        stock = stock_model(CONFIGS[name](), torch.device("cuda"))
+        config = transformers.AutoConfig.for_model(**CONFIGS[name])
+        stock = stock_model(config, torch.device("cuda"))
         for format, batches in formats.items():
             packed = packed_copy(stock, format)
             if (name, format) == EAGER_CASE:
