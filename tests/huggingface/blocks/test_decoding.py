@@ -63,6 +63,16 @@ def test_each_family_is_fused_and_right(family, device):
     assert mx.explain(model).decoding == ("the latest decoding step of 2 of 2 blocks was fused",)
 
 
+def test_grouped_heads_too_large_for_the_kernel_on_an_mx_cache():
+    model = packed(num_hidden_layers=1, head_dim=288, num_attention_heads=4, num_key_value_heads=2)
+    got, want = (
+        generated(one, padded_prompts([4, 2]), 3, **{CACHE: mx.hf.MXCache()}).logits
+        for one in (model, module_by_module(model))
+    )
+    assert worst_error(got, want) < 1e-5
+    assert latest_obstacles(model) == [None]
+
+
 def test_with_adapters_and_eager_attention(device):
     model = packed(device=device, format="nvfp4", attn_implementation="eager")
     config = peft.LoraConfig(target_modules=["k_proj", "down_proj"], init_lora_weights=False)

@@ -78,7 +78,7 @@ def attend(heads: Heads, arguments: Arguments, query: Tensor, slots: Slots) -> T
         scale, softcap = options.get("scaling"), options.get("softcap")
         if type(keys) is cached_tokens.CachedTokens:
             out = cached_tokens.attend(
-                query, keys, values, mask, 0.0, is_causal=False, scale=scale, softcap=softcap
+                query, keys, values, mask, scale=scale, enable_gqa=True, softcap=softcap
             )
         elif _kernel_takes(query, keys, values, mask):
             window, biases = None, {}
