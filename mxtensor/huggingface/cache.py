@@ -1,7 +1,6 @@
 """The MX KV cache as a transformers `Cache`."""
 
 import functools
-from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -145,20 +144,12 @@ class MXCache(Cache):
             self.layers.append(self.layer_class_to_replicate())
 
 
-def hold(cache: MXCache, tokens: int) -> Hashable:
-    """Make room for this many more tokens, and keep the cache where it is until `release`.
-
-    Returns:
-        Its addresses and sizes. A graph that was captured under equal ones can be replayed.
-    """
-    key = []
+def hold(cache: MXCache, tokens: int) -> None:
+    """Make room for this many more tokens, and keep the cache where it is until `release`."""
     for layer in cache.layers:
         if isinstance(layer, CacheLayer) and (storage := layer.storage) is not None:
             layer.reserve(tokens)
             layer.is_held = storage.is_replayed = True
-            places = tuple((tensor.data_ptr(), tensor.shape) for tensor in storage.tensors)
-            key.append((places, storage.pages.max_tokens, layer.sliding_window))
-    return tuple(key)
 
 
 def release(cache: MXCache) -> None:

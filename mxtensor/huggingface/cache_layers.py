@@ -7,7 +7,7 @@ from torch import Tensor
 from transformers.cache_utils import CacheLayerMixin, LinearAttentionLayer
 
 from mxtensor.quant_kernels.formats.scheme import ceil_div, round_up
-from mxtensor.serving.attention import checks, decoding
+from mxtensor.serving.attention import checks
 from mxtensor.serving.attention.cached_tokens import CachedTokens, TracedTokens
 from mxtensor.serving.attention.pages import Pages
 from mxtensor.serving.attention.storage import KEYS, VALUES, CacheStorage
@@ -85,35 +85,6 @@ class CacheLayer(CacheLayerMixin):
         if torch.compiler.is_compiling() and not self.is_fixed:
             return self._update_eagerly(key_states, value_states)
         return self._stand_ins(self._append(key_states, value_states))
-
-    def step(
-        self,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *,
-        scale: float | None = None,
-        starts: Tensor | None = None,
-        window: int | None = None,
-        softcap: float | None = None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        """Append a few tokens and return their causal attention, for code that needs no stand-ins.
-
-        The tensors are `[batch, heads, tokens, head size]`, and `starts` is each sequence's left
-        padding. `quant_kernels.attention.operators.attend` describes the rest.
-        """
-        return decoding.attend(
-            query,
-            self._append(key, value),
-            None,
-            scale,
-            is_causal=True,
-            starts=starts,
-            window=self.sliding_window if window is None else window,
-            softcap=softcap,
-            sinks=sinks,
-        )
 
     def reserve(self, tokens: int) -> None:
         """Make room for this many more tokens. A layer with `max_tokens` raises if it has none."""

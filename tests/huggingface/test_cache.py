@@ -312,17 +312,16 @@ def test_a_growing_cache_still_works_in_compiled_code():
 @pytest.mark.parametrize("name", ["llama", "sliding window"])
 def test_a_held_cache_stays_in_place(name, device):
     cache, k = mx.hf.MXCache(config=CONFIGS[name]()), torch.randn(2, 2, 24, 32, device=device)
-    q, starts = torch.randn(2, 4, 1, 32, device=device), torch.tensor([0, 21], device=device)
+    q = torch.randn(2, 4, 1, 32, device=device)
     cache.update(k[:, :, :5], k[:, :, :5], 0)
-    places = hold(cache, 19)
+    hold(cache, 19)
+    tensors = cache.layers[0].storage.tensors
     for new in k[:, :, 5:].split(1, 2):
-        got = cache.layers[0].step(q, new, new, starts=starts)
-    assert hold(cache, 0) == places
-    plain = mx.to_mx(k).dequantize()
-    for b, first in enumerate([0 if name == "llama" else 18, 21]):
-        seen = plain[b, :, first:]
-        want = F.scaled_dot_product_attention(q[b], seen, seen, enable_gqa=True)
-        assert relative_error(got[b], want) < 1e-4
+        got = F.scaled_dot_product_attention(q, *cache.update(new, new, 0), enable_gqa=True)
+    assert cache.layers[0].storage.tensors is tensors
+    seen = mx.to_mx(k).dequantize()[:, :, 0 if name == "llama" else 18 :]
+    want = F.scaled_dot_product_attention(q, seen, seen, enable_gqa=True)
+    assert relative_error(got, want) < 1e-4
     with pytest.raises(RuntimeError, match="is full"):
         cache.update(new, new, 0)
     release(cache)

@@ -55,8 +55,6 @@ def attend(
     scale: float | None = None,
     *,
     is_causal: bool = False,
-    starts: Tensor | None = None,
-    window: int | None = None,
     softcap: float | None = None,
     sinks: Tensor | None = None,
 ) -> Tensor:
@@ -70,16 +68,15 @@ def attend(
         tokens = min(longest - longest % _STEPS_IN_A_PLAN + _STEPS_IN_A_PLAN, tokens)
         if mask is not None:
             mask = _as_bias(mask, longest, tokens)
-    window = cache.in_sight if window is None else window
-    settings = cache.scheme, cache.head_dim, tokens, scale, is_causal, window, softcap
+    settings = cache.scheme, cache.head_dim, tokens, scale, is_causal, cache.in_sight, softcap
     codes, scales, table, lengths, _, _ = cache.tensors
-    tensors = [query, mask, starts, sinks, codes, scales, table, lengths]
+    tensors = [query, mask, sinks, codes, scales, table, lengths]
     key = cache.form, settings
     if private_api.is_any_autocast_enabled() and (dtype := autocast_dtype(query)):
         tensors[0] = query.to(dtype)
         with torch.autocast(query.device.type, enabled=False):
-            return planned(key, _attend, settings, tensors, varying=4)
-    return planned(key, _attend, settings, tensors, varying=4)
+            return planned(key, _attend, settings, tensors, varying=3)
+    return planned(key, _attend, settings, tensors, varying=3)
 
 
 def _as_bias(mask: Tensor, length: int, tokens: int) -> Tensor:
@@ -97,7 +94,7 @@ def _as_bias(mask: Tensor, length: int, tokens: int) -> Tensor:
 
 def _attend(fields: tuple[Any, ...], tensors: list[Any]) -> Tensor:
     settings = _Settings(*fields)
-    query, mask, starts, sinks, codes, scales, table, lengths = tensors
+    query, mask, sinks, codes, scales, table, lengths = tensors
     batch, heads, queries, size = query.shape
     checks.on_device("key", codes, query.device)
     checks.sizes(
@@ -119,7 +116,6 @@ def _attend(fields: tuple[Any, ...], tensors: list[Any]) -> Tensor:
         bias,
         settings.tokens,
         size**-0.5 if settings.scale is None else settings.scale,
-        starts=starts,
         window=settings.window,
         softcap=settings.softcap,
         sinks=checks.sinks(sinks, heads, query.device),

@@ -230,10 +230,10 @@ class CacheStorage:
         record = pages.table, pages.lengths, pages.limits, [0] * len(pages.lengths)
         # Outside inference mode, whose tensors would refuse a later write from outside it.
         with torch.inference_mode(False):
-            self.hold(Storage(_usable(codes), _usable(scales), *map(self.upload, record)))
+            self.set_tensors(Storage(_usable(codes), _usable(scales), *map(self.upload, record)))
         self.copy_pages(copies)
 
-    def hold(self, tensors: Storage) -> None:
+    def set_tensors(self, tensors: Storage) -> None:
         """Make these the cache's tensors. They are contiguous, and start their allocations."""
         self.tensors = tensors
         # A string, since that keeps its hash.

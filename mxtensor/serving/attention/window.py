@@ -103,7 +103,7 @@ class WindowStorage(CacheStorage):
         if slots > pages.size:
             larger = self._resized(slots)
             pages.size, self.oldest = slots, larger.oldest
-            self.hold(larger.tensors)
+            self.set_tensors(larger.tensors)
         self.deal(lengths)
 
     def visible_tokens(self) -> int:
