@@ -374,33 +374,29 @@ def test_a_step_inspects_only_its_new_tensors_and_a_new_cache_fills_only_its_poo
 
 
 @pytest.mark.parametrize("name", ["llama", "sliding window"])
-def test_plans_follow_a_cache_through_each_change_of_its_tensors(name, device):
-    cache = mx.hf.MXCache(config=CONFIGS[name]())
-    in_sight = getattr(CONFIGS[name](), "sliding_window", None) or 1000
-    held = torch.zeros(2, 2, 0, 32, device=device)
+def test_plans_follow_a_cache_through_each_change_of_its_tensors(name, stubbed_gpu):
+    def launched_sizes(cache, batch):
+        new = torch.zeros(batch, 2, 1, 32, dtype=torch.bfloat16)
+        stubbed_gpu.count(lambda: F.scaled_dot_product_attention(new, *cache.update(new, new, 0)))
+        numbers = [n for programs, _, args in stubbed_gpu.arguments for n in (programs, *args)]
+        return [n for n in numbers if type(n) is int and n < 2**16]  # No addresses.
 
-    def step(tokens=1):
-        nonlocal held
-        new = torch.randn(len(held), 2, tokens, 32, device=device)
-        held = torch.cat([held, mx.to_mx(new).dequantize()], 2)
-        cached = cache.update(new, new, 0)
-        cache.update(new, new, 1)
-        if tokens == 1:
-            seen = held[:, :, -in_sight:]
-            want = F.scaled_dot_product_attention(new, seen, seen)
-            assert relative_error(F.scaled_dot_product_attention(new, *cached), want) < 1e-4
+    def check(cache, batch):
+        got = launched_sizes(cache, batch)
+        with mx.trace():  # Which no plan runs under.
+            assert got == launched_sizes(cache, batch)
 
-    step(), step()
+    cache, prompt = mx.hf.MXCache(config=CONFIGS[name]()), torch.zeros(2, 2, 300, 32)
+    check(cache, 2)
     cache.activate_past_recording()  # A ring then grows too.
-    step(253), step(), step(), step()
+    cache.update(prompt, prompt, 0)
+    check(cache, 2)
     cache.batch_repeat_interleave(2)
-    held = held.repeat_interleave(2, 0)
-    step(), step()
-    cache = pickle.loads(pickle.dumps(cache))
-    cache.batch_select_indices(torch.tensor([3]))
+    check(cache, 4)
+    cache.batch_select_indices(torch.tensor([3, 0]))  # The pool stays as large.
+    check(cache, 2)
     cache.crop(-2)
-    held = held[3:, :, :-2]
-    step(), step()
+    check(pickle.loads(pickle.dumps(cache)), 2)
 
 
 def test_autocast_and_a_flat_mask_still_read_the_bytes():
