@@ -227,7 +227,8 @@ class CacheStorage:
         """Take these pools, and make the other tensors anew from the host's record."""
         pages, self.device = self.pages, codes.device
         copies = pages.deal(pages.lengths, copies_ahead=self.is_replayed)
-        record = pages.table, pages.lengths, pages.limits, [0] * len(pages.lengths)
+        finished = [0] * len(pages.lengths)
+        record: list[ArrayLike] = [pages.table, pages.lengths, pages.limits, finished]
         # Outside inference mode, whose tensors would refuse a later write from outside it.
         with torch.inference_mode(False):
             self.set_tensors(Storage(_usable(codes), _usable(scales), *map(self.upload, record)))
