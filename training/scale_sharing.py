@@ -10,7 +10,7 @@ from torch import nn
 
 from mxtensor import private_api
 from mxtensor.training import layers
-from mxtensor.training.shared_inputs import called_on_one_input
+from mxtensor.training.shared_inputs import called_on_its_input, called_on_one_input
 
 JOINED_NAMES = (
     ("q_proj", "k_proj", "v_proj"),
@@ -30,20 +30,37 @@ JOINED_NAMES = (
 def siblings_in(model: nn.Module) -> Iterator[list[nn.Module]]:
     """Lists of the model's layers that an engine may join. A layer may be in several."""
     for parent in model.modules():
-        children = private_api.children_of(parent).items()
-        # A layer with an adapter is called through peft's wrapper.
-        inner = {name: getattr(child, "base_layer", child) for name, child in children}
-        linear = {name: child for name, child in inner.items() if _is_linear(child)}
-        if len(linear) > 1:
-            cls: type = type(parent)
-            for names in *JOINED_NAMES, *called_on_one_input(cls, frozenset(linear)):
-                found = [layer for name, layer in linear.items() if name in names]
+        children = _children_of(parent)
+        if len(children) < 2 or not any(map(_is_linear, children.values())):
+            continue
+        cls: type = type(parent)
+        for names in *JOINED_NAMES, *called_on_one_input(cls, frozenset(children)):
+            called = [child for name, child in children.items() if name in names]
+            # Without a layer among them they are whole branches, as attention beside an MLP is.
+            if any(map(_is_linear, called)):
+                found = [layer for child in called for layer in _first_layers(child)]
                 if len(found) > 1:
                     yield found
 
 
-def _is_linear(module: object) -> bool:
-    kind = layers.kind_of(module) if isinstance(module, nn.Module) else None
+def _children_of(parent: nn.Module) -> dict[str, nn.Module]:
+    children = private_api.children_of(parent).items()
+    # A layer with an adapter is called through peft's wrapper.
+    inner = {name: getattr(child, "base_layer", child) for name, child in children}
+    return {name: child for name, child in inner.items() if isinstance(child, nn.Module)}
+
+
+def _first_layers(module: nn.Module) -> list[nn.Module]:
+    """The linear layers that get a module's input: itself, or those that it hands the input to."""
+    if _is_linear(module):
+        return [module]
+    linear = {name: child for name, child in _children_of(module).items() if _is_linear(child)}
+    cls: type = type(module)
+    return [layer for name, layer in linear.items() if name in called_on_its_input(cls)]
+
+
+def _is_linear(module: nn.Module) -> bool:
+    kind = layers.kind_of(module)
     return kind is not None and kind.weight is not None
 
 

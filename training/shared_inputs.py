@@ -33,6 +33,17 @@ def called_on_one_input(cls: type, children: frozenset[str]) -> list[set[str]]:
     return [names for names in callers.values() if len(names) > 1]
 
 
+@functools.lru_cache(maxsize=256)
+def called_on_its_input(cls: type) -> set[str]:
+    """The names that the class's `forward` calls as `self.name(x)` on its own first argument."""
+    forward = inspect.unwrap(cls.forward)  # type: ignore[attr-defined]
+    if not inspect.isfunction(forward) or forward.__code__.co_argcount < 2:
+        return set()
+    flow = _DataFlow()
+    flow.visit(_parsed(forward))
+    return {name for name, values in flow.calls if forward.__code__.co_varnames[1] in values}
+
+
 def _methods(cls: type) -> list[FunctionType]:
     """The methods of the class and its bases, without their decorators."""
     members = (member for base in cls.__mro__ for member in vars(base).values())

@@ -80,6 +80,35 @@ def test_siblings_are_the_layers_that_are_called_on_one_value(cls, expected):
     assert grouped(mx.convert_to_mx(cls())) == expected
 
 
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.e, self.f = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, hidden):
+        return self.f(self.e(hidden))
+
+
+class Gated(Block):
+    """As Kimi's linear attention is, whose forget gate vLLM joins with q, k and v."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.left, self.right = Gate(), Gate(), Gate()
+
+    def forward(self, x):
+        y = self.c(self.a(x) * self.b(x) * self.gate(x))
+        return self.d(self.left(y) + self.right(y))
+
+
+def test_a_sibling_may_be_inside_a_child_but_whole_branches_are_not_siblings():
+    assert [batch for batch in grouped(Gated()) if batch.endswith(".e")] == [
+        "abgate.e",
+        "left.e",
+        "right.e",
+    ]
+
+
 def test_a_tied_weight_links_two_groups():
     model = nn.Sequential(Parallel(), Parallel())
     model[1].b.weight = model[0].a.weight
