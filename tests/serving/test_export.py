@@ -10,6 +10,7 @@ import torch
 from compressed_tensors.quantization import QuantizationArgs
 
 import mxtensor as mx
+from benchmarks.families import tiny
 from mxtensor.serving.checkpoint.engines import ENGINES
 from tests.support.exported_models import REFUSED, build
 from tests.support.language_models import assert_same_model, on_meta
@@ -30,6 +31,29 @@ def test_a_refusal_names_the_fix_and_writes_nothing(case, tmp_path):
         with pytest.raises(ValueError, match=f"{ENGINES[engine].title} can't serve .*{message}"):
             mx.save(model, tmp_path / "out", engine=engine)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize(
+    ("family", "refused", "message", "fix"),
+    [
+        ("olmo_hybrid", "*.g_proj", "g_proj', which is unpacked; pack them alike", ()),
+        # Its b_proj is too narrow to be packed.
+        ("kimi_linear", (), "b_proj', which is unpacked", "*.self_attn"),
+        ("glm_moe_dsa", (), r"wk' as a plain layer; skip '\*\.indexer'", "*.indexer"),
+    ],
+)
+def test_what_a_family_joins_or_keeps_plain(family, refused, message, fix, tmp_path):
+    """vLLM can't build these on a CPU, so the verdicts are read from its source."""
+    if family not in tiny.FAMILIES:
+        pytest.skip(f"this transformers has no {family}")
+    wrong, right = (
+        mx.quantize_weights(tiny.tiny_model(family), "float8_rowwise", "float8", skip=skip)
+        for skip in (refused, fix)
+    )
+    with pytest.raises(ValueError, match=message):
+        mx.save(wrong, tmp_path, engine="vllm")
+    mx.save(right, tmp_path, engine="vllm")
+    assert config_in(tmp_path)["format"] == "float-quantized"
 
 
 def test_bad_arguments(tmp_path):

@@ -39,6 +39,7 @@ class Limit(NamedTuple):
         layers: A glob for the stored names of the layers that `formats` is about.
         mixes: Whether the packed layers may differ in format.
         skips: Whether layers may be left in high precision, besides heads, routers and towers.
+        joins: The last words of the stored names of layers that only this family's code joins.
     """
 
     advice: str
@@ -46,8 +47,22 @@ class Limit(NamedTuple):
     layers: str = "*"
     mixes: bool = True
     skips: bool = True
+    joins: tuple[str, ...] = ()
 
 
+def _joining(*names: str) -> Limit:
+    return Limit(f"pack {', '.join(names[:-1])} and {names[-1]} alike", joins=names)
+
+
+PLAIN_LAYERS = {
+    "*.indexer.wk": "*.indexer",
+    "*.indexer.weights_proj": "*.indexer",
+    "*.compressor.wkv": "*.compressor",
+    "*.compressor.wgate": "*.compressor",
+}
+"""Globs for the stored layers that both engines build as plain ones, and what to skip for each."""
+
+_QKV = "q_proj", "k_proj", "v_proj"
 _EIGHT_BITS = ("mxfp8", "float8_tensorwise", "float8_rowwise", "float8_blockwise")
 _UNPACKED = Limit("leave the model unpacked", ())
 _ROWWISE = Limit("choose float8_rowwise", ("float8_rowwise",))
@@ -58,6 +73,7 @@ _NO_FOUR_BITS = Limit("choose a format of 8 bits", _EIGHT_BITS)
 _WIDE_SHARED_EXPERTS = Limit(
     "skip the shared experts, or choose a format of 8 bits", _EIGHT_BITS, "*.shared_experts.*"
 )
+_PLAIN_ATTENTION = Limit("skip the attention", (), "*.attn.*")
 _ONE_FORMAT = Limit("pack in one format", mixes=False)
 _UNIFORM = Limit("pack in one format, and skip no layer", mixes=False, skips=False)
 
@@ -104,6 +120,12 @@ ENGINES = {
             _NO_TENSOR_SCALE: ("bloom",),
             _ONE_FORMAT: ("gemma3n_text",),
             _UNIFORM: ("falcon_h1", "minicpm3", "zamba2"),
+            _PLAIN_ATTENTION: ("inkling2_loop_text", "inkling2_text"),
+            _joining(*_QKV, "gate_proj"): ("beam",),
+            _joining(*_QKV, "g_proj"): ("olmo_hybrid",),
+            _joining(*_QKV, "b_proj", "f_a_proj"): ("kimi_linear",),
+            _joining(*_QKV, "b_proj", "f_a_proj", "g_a_proj"): ("glm5_next_text",),
+            _joining("wq_a", "wkv"): ("deepseek_v4",),
         },
     ),
     "sglang": Engine(
@@ -132,6 +154,9 @@ ENGINES = {
             _WIDE_SHARED_EXPERTS: ("glm4_moe", "param2moe", "sarvam_moe"),
             _ONE_FORMAT: ("afmoe", "gemma4_unified", "qwen2_5_vl", "qwen3_vl"),
             _UNIFORM: ("hrm_text", "opt"),
+            _PLAIN_ATTENTION: ("inkling2_loop_text", "inkling2_text"),
+            _joining("q_a_proj", "kv_a_proj_with_mqa", "g_proj"): ("dots3_note_text",),
+            _joining("wq_a", "wkv"): ("deepseek_v4",),
         },
     ),
 }

@@ -10,7 +10,15 @@ from torch import nn
 from mxtensor.quant_kernels.formats.table import check_choice
 from mxtensor.serving.checkpoint import description, standard
 from mxtensor.serving.checkpoint.engine_names import EXPERT, with_engine_names
-from mxtensor.serving.checkpoint.engines import BLACKWELL, ENGINES, NO, ROUNDS, Engine, Limit
+from mxtensor.serving.checkpoint.engines import (
+    BLACKWELL,
+    ENGINES,
+    NO,
+    PLAIN_LAYERS,
+    ROUNDS,
+    Engine,
+    Limit,
+)
 from mxtensor.serving.checkpoint.folder import CONFIG
 from mxtensor.serving.checkpoint.manifest import KEY
 from mxtensor.serving.checkpoint.standard import Packings
@@ -86,13 +94,19 @@ def _problems(model: nn.Module, packings: Packings, engine: Engine) -> Iterator[
     yield from (_format_problem(layer, engine) for layer in stored)
     yield standard.obstacle(model, packings, original_names=True)
     yield from _plain_layer_problems(model, packings)
-    yield from map(_join_problem, _joined(stored))
+    packed_names = [layer.name for layer in stored if layer.packing]
+    for glob, skip in PLAIN_LAYERS.items():
+        for name in fnmatch.filter(packed_names, glob):
+            yield f"it builds {name!r} as a plain layer; skip {skip!r}"
+    yield from map(_join_problem, _joined(stored, JOINED_NAMES))
     config: Any = model.config
     families = {config.model_type, config.get_text_config().model_type}
     for limit, limited in engine.limits.items():
         for family in families.intersection(limited):
             if _exceeds(limit, model, packings, stored):
                 yield f"its code for {family} can't load layers that are packed so; {limit.advice}"
+            if limit.joins:
+                yield from map(_join_problem, _joined(stored, [limit.joins]))
 
 
 def _exceeds(limit: Limit, model: nn.Module, packings: Packings, stored: list[StoredLayer]) -> bool:
@@ -152,9 +166,11 @@ def _plain_layer_problems(model: nn.Module, packings: Packings) -> Iterator[str]
             yield f"{name!r} must stay in high precision, since {reason}; skip it"
 
 
-def _joined(stored: list[StoredLayer]) -> Iterable[list[StoredLayer]]:
+def _joined(
+    stored: list[StoredLayer], siblings: Iterable[tuple[str, ...]]
+) -> Iterable[list[StoredLayer]]:
     """The layers that become one in an engine: siblings, and all the experts of a block."""
-    first_names = {name: names[0] for names in JOINED_NAMES for name in names}
+    first_names = {name: names[0] for names in siblings for name in names}
     groups: dict[tuple[str, str | None], list[StoredLayer]] = {}
     for layer in stored:
         parent, _, leaf = layer.name.rpartition(".")
