@@ -239,6 +239,13 @@ def test_disable_subclass_torch_function_skips_the_override():
     assert torch.sum(x) == "overridden"
 
 
+def test_disable_torch_function_skips_the_default_device():
+    with torch.device("meta"):
+        with private_api.disable_torch_function():
+            assert torch.ones(2).is_cpu
+        assert torch.ones(2).is_meta
+
+
 def test_dispatch_below_autograd_records_nothing_in_grad_mode():
     x = torch.ones(2, requires_grad=True)
     with private_api.dispatch_below_autograd():

@@ -52,9 +52,11 @@ class AlreadyRead(ConversionOps):
         is_on_disk: Callable[[str], bool],
     ) -> None:
         _check_files(str(model.name_or_path), paths)
-        tensors, metadata = folder.read_files({path: [] for path in paths})
-        checkpoint = reading.Checkpoint.of(paths[0].parent, tensors, metadata, config)
-        self.values = reading.shared_values(model, checkpoint)
+        # transformers is still inside `torch.device("meta")`, which slows every call to torch.
+        with private_api.disable_torch_function():
+            tensors, metadata = folder.read_files({path: [] for path in paths})
+            checkpoint = reading.Checkpoint.of(paths[0].parent, tensors, metadata, config)
+            self.values = reading.shared_values(model, checkpoint)
         self.is_on_disk = is_on_disk
         self.packings: dict[str, Packing] = {}
         for key, value in self.values.items():

@@ -47,6 +47,9 @@ disable_autocast = torch._C._DisableAutocast
 disable_subclass_torch_function = torch._C.DisableTorchFunctionSubclass
 """A context in which calls skip the `__torch_function__` of tensor subclasses."""
 
+disable_torch_function = torch._C.DisableTorchFunction
+"""The same, which also skips modes, such as that of `with torch.device(...)`."""
+
 dispatch_below_autograd = torch._C._AutoDispatchBelowAutograd
 """A context in which autograd records no op, while grad mode stays as it is."""
 
