@@ -82,8 +82,9 @@ class MXConfig(QuantizationConfigMixin):
     A checkpoint that another library has quantized loads packed, as it is, under `MXConfig()`.
 
     Args:
-        format: The weights' MX format, such as "mxfp8", "mxfp4" or "nvfp4".
-        activations: "mxfp8", "mxfp4" or "nvfp4" to quantize the layers' inputs too.
+        format: The weights' format, such as "mxfp8", "mxfp4", "nvfp4" or "float8_rowwise".
+        activations: "mxfp8", "mxfp4" or "nvfp4" to quantize the layers' inputs too, or "float8"
+            with Float8 weights.
         scale_mode: As for `quantize_weights`.
         skip: Globs for the names of layers to leave in high precision.
 
