@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
+from os import PathLike
 from typing import NamedTuple
 
 import torch
@@ -28,10 +29,10 @@ class Sample(NamedTuple):
 
 def checked_samples(calibration: Calibration) -> list[Sample]:
     """A user's batches, each as the arguments of the model. An iterator is read once."""
-    if isinstance(calibration, str):
+    if isinstance(calibration, str | PathLike):
         raise ValueError(
             f"calibration must be {GENERATED!r} or batches of the model's inputs, got "
-            f"{calibration[:40]!r}; tokenize a text first"
+            f"{str(calibration)[:40]!r}; tokenize a text first"
         )
     batches = [calibration] if isinstance(calibration, Tensor | Mapping) else calibration
     if not isinstance(batches, Iterable):
@@ -52,7 +53,7 @@ def _checked_sample(batch: object, number: int) -> Sample:
     else:
         raise TypeError(
             f"{where} is a {type(batch).__name__}; it must be a tensor, or a dict of the model's "
-            "keyword arguments, so take the inputs out of any pair of inputs and labels"
+            f"keyword arguments{_advice_for(batch)}"
         )
     tensors = {name: value for name, value in values.items() if isinstance(value, Tensor)}
     if not tensors:
@@ -65,6 +66,16 @@ def _checked_sample(batch: object, number: int) -> Sample:
         if is_bad.any():
             raise ValueError(f"{name} holds NaN or infinity")
     return sample
+
+
+def _advice_for(batch: object) -> str:
+    """The end of the error for a batch of the wrong type."""
+    first = batch[0] if isinstance(batch, list | tuple) and batch else batch
+    if isinstance(first, str):
+        return ", so tokenize the text first, with return_tensors='pt'"
+    if isinstance(first, Tensor | Mapping):
+        return ", so take the inputs out of any pair of inputs and labels"
+    return ", so convert it with torch.as_tensor"
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """Calibration on bad input: it works, or names the cause and leaves the model as it was."""
 
 import copy
+from pathlib import Path
 
 import pytest
 import torch
@@ -34,9 +35,12 @@ def assert_untouched(model, original):
         ),
         ({"calibration": [GOOD * 1e30]}, ValueError, "inputs of '0' hold NaN or infinity, or over"),
         ({"calibration": [{"input": [1, 2]}]}, ValueError, "holds no tensor"),
-        ({"calibration": ["some text"]}, TypeError, "batch 0 is a str"),
-        ({"calibration": [(GOOD, GOOD)]}, TypeError, "batch 0 is a tuple"),
+        ({"calibration": ["some text"]}, TypeError, "batch 0 is a str.*tokenize"),
+        ({"calibration": [["some", "text"]]}, TypeError, "batch 0 is a list.*tokenize"),
+        ({"calibration": [GOOD.numpy()]}, TypeError, "batch 0 is a ndarray.*torch.as_tensor"),
+        ({"calibration": [(GOOD, GOOD)]}, TypeError, "batch 0 is a tuple.*inputs and labels"),
         ({"calibration": "notes.txt"}, ValueError, "tokenize"),
+        ({"calibration": Path("notes.txt")}, ValueError, "'notes.txt'; tokenize"),
         ({"calibration": True}, TypeError, "iterable of batches"),
         ({"calibration": "generated"}, ValueError, "needs a causal language model"),
         ({"calibration": [GOOD, GOOD[:, :9]]}, ValueError, r"batch 1, .*\(40, 9\).*shapes"),
