@@ -59,10 +59,11 @@ def random_parts(layout: str, rows: int, columns: int) -> dict[str, Tensor]:
     return {"": codes(columns // 2), "_scale": scales, "_scale_2": torch.rand(()) + 1}
 
 
-def write(folder: Path, model_name: str, layout: str) -> None:
+def write(folder: Path, model_name: str, layout: str, depth: int = 1) -> None:
     """Write a checkpoint of random bytes, as the layout's own writer would name and shape them."""
     family, sizes = MODELS[model_name]
     config = AutoConfig.for_model(family, **_SHARED, **sizes, dtype="bfloat16")
+    config.num_hidden_layers *= depth
     config.quantization_config = CONFIGS[layout]
     config.save_pretrained(folder)
     model = empty_model(folder)
@@ -176,7 +177,9 @@ def warm_up() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--runs", type=int, default=3)
-    runs = parser.parse_args().runs
+    parser.add_argument("--depth", type=int, default=1, help="multiplies the number of blocks")
+    arguments = parser.parse_args()
+    runs = arguments.runs
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     transformers.logging.disable_progress_bar()
@@ -188,7 +191,7 @@ def main() -> None:
     for model_name in MODELS:
         for layout in CONFIGS:
             with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-                in_a_fork(write, Path(theirs), model_name, layout)
+                in_a_fork(write, Path(theirs), model_name, layout, arguments.depth)
                 report(f"{model_name}, {layout}", Path(theirs), runs)
                 if "NVFP4" in layout:
                     in_a_fork(save_again, Path(theirs), Path(ours))
