@@ -97,7 +97,7 @@ def quantize_weights(
     if calibration is None and (bits is not None or device is not None):
         raise ValueError("bits and device are settings of calibration; pass calibration= too")
     batches = choose_batches(model, packings, filter_fn, skip)
-    trained.warn_if_rounded_anew(batches, is_calibrated=calibration is not None)
+    trained.warn_if_rounded_anew(batches, scale_mode, is_calibrated=calibration is not None)
     if calibration is None:
         pack_layers(model, batches, as_trained=scale_mode is None)
     else:

@@ -9,6 +9,7 @@ from torch import nn
 from mxtensor.quant_kernels.formats.scheme import PACKED_FORMATS, Scheme
 from mxtensor.serving.state import Batch, PackedState, Packing
 from mxtensor.training import layers
+from mxtensor.training.linear.qat import Rounding
 from mxtensor.training.recipes import scheme_of
 
 
@@ -47,17 +48,36 @@ def with_input_scale(module: nn.Module, packing: Packing) -> Packing:
     return replace(packing, input_scale=scale.item())
 
 
-def warn_if_rounded_anew(batches: Iterable[Batch], *, is_calibrated: bool) -> None:
+def warn_if_rounded_anew(
+    batches: Iterable[Batch], scale_mode: str | None, *, is_calibrated: bool
+) -> None:
     """Warn once if layers are to be packed otherwise than `Recipe.qat` has trained them for."""
-    for modules, packing in batches:
-        for state in filter(None, map(layers.training_state_of, modules)):
-            target = state.recipe.packing
-            if target and (is_calibrated or target.format != packing.format):
-                how = "with calibration" if is_calibrated else f"as {packing.format}"
+    for batch in batches:
+        for state in filter(None, map(layers.training_state_of, batch.modules)):
+            if state.rounding is None:
+                continue
+            how = _departure(state.rounding, batch, scale_mode)
+            if is_calibrated or how:
                 warnings.warn(
-                    f"Recipe.qat has trained layers for {target.format}, and packing them {how} "
-                    f"rounds them anew; to keep what they learned, pack as {target.format} "
-                    "without calibration",
+                    f"Recipe.qat has trained layers for {state.rounding.target.formats}, and "
+                    f"packing them {how or 'with calibration'} rounds otherwise; to keep what they "
+                    "learned, pack the same layers with the recipe's arguments, and no calibration",
                     stacklevel=3,
                 )
                 return
+
+
+def _departure(rounding: Rounding, batch: Batch, scale_mode: str | None) -> str | None:
+    """How the batch's packing differs from the one that a layer has trained for, if at all."""
+    target, (modules, packing) = rounding.target, batch
+    if packing.format != target.format:
+        return f"as {packing.format}"
+    if packing.activations != target.activations:
+        return f"with activations={packing.activations!r}"
+    if scale_mode not in (None, target.scale_mode):
+        return f"with scale_mode={scale_mode!r}"
+    in_training = {id(parameters[name]) for parameters, name in rounding.scale_sharers}
+    in_batch = {id(weight) for module in modules for weight in layers.weights_of(module).values()}
+    if in_training and in_training != in_batch:
+        return "with other layers under their tensor scale"
+    return None

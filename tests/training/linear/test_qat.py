@@ -205,15 +205,21 @@ def test_packing_keeps_the_scales_of_any_recipe_unless_told_otherwise(recipe):
 
 
 @pytest.mark.parametrize(
-    ("format", "calibration", "how"),
-    [("mxfp4", None, "as mxfp4"), ("nvfp4", torch.eye(64), "with calibration")],
+    ("options", "how"),
+    [
+        ({"format": "mxfp4"}, "as mxfp4"),
+        ({"calibration": torch.eye(64)}, "with calibration"),
+        ({"activations": "mxfp4"}, "with activations='mxfp4'"),
+        ({"scale_mode": "exact"}, "with scale_mode='exact'"),
+        ({"skip": "q_proj"}, "with other layers under their tensor scale"),
+    ],
 )
-def test_packing_otherwise_than_trained_warns(format, calibration, how, recwarn):
-    layer = mx.convert_to_mx(nn.Linear(64, 32), mx.Recipe.qat("nvfp4"))
-    mx.quantize_weights(copy.deepcopy(layer), "nvfp4")
+def test_packing_otherwise_than_trained_warns(options, how, recwarn):
+    model = mx.convert_to_mx(Attention(), mx.Recipe.qat("nvfp4"))
+    mx.quantize_weights(copy.deepcopy(model), "nvfp4", scale_mode="search")
     assert not recwarn
     with pytest.warns(UserWarning, match=f"trained layers for nvfp4, and packing them {how}"):
-        mx.quantize_weights(layer, format, calibration=calibration)
+        mx.quantize_weights(model, **{"format": "nvfp4"} | options)
 
 
 def test_the_recipe_round_trips_and_refuses_what_cannot_work():
