@@ -37,7 +37,7 @@ class Left(NamedTuple):
     elements: int
 
 
-def warn_about_unmatched(model: nn.Module, patterns: list[str]) -> None:
+def warn_about_unmatched(model: nn.Module, patterns: list[str], *, stacklevel: int = 3) -> None:
     """Warn about each glob that names no module with a weight matrix, which is probably a typo."""
     names = [
         name
@@ -46,7 +46,7 @@ def warn_about_unmatched(model: nn.Module, patterns: list[str]) -> None:
     ]
     for pattern in patterns:
         if first_match(names, [pattern]) is None:
-            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=3)
+            warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=stacklevel)
 
 
 def warn_about_left(

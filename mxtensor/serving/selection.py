@@ -48,7 +48,8 @@ def choose_batches(
     }
     recipes = {glob: Recipe(input=cast, weight=cast, grad=cast) for glob, cast in casts.items()}
     choices = list(choose_layers(model, recipes, filter_fn, globs, packs=True))
-    warn_about_unmatched(model, [*globs, *(glob for glob in packings if glob != "*")])
+    named = [*globs, *(glob for glob in packings if glob != "*")]
+    warn_about_unmatched(model, named, stacklevel=4)
     reasons = _reasons_to_leave(model, choices)
     for module, reason in reasons.items():
         if reason:

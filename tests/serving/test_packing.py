@@ -327,3 +327,9 @@ def test_the_memory_footprint_is_the_packed_size_and_keeps_no_model_alive():
     alive = weakref.ref(twin)
     del twin
     assert alive() is None
+
+
+def test_a_glob_that_matches_nothing_warns_at_the_callers_line():
+    with pytest.warns(UserWarning, match="matches the name of no linear layer") as caught:
+        mx.quantize_weights(nn.Linear(64, 32), "mxfp8", skip="*.typo")
+    assert caught[0].filename == __file__
