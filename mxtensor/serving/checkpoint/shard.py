@@ -1,12 +1,12 @@
 """One safetensors file of a checkpoint, with a checksum of each tensor in its header."""
 
 import json
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from zlib_ng import zlib_ng
 
 CHECKSUMS = "mxtensor_crc32"
 """The key, in a file's metadata, of a JSON object with the CRC-32 of each tensor's bytes."""
@@ -59,4 +59,5 @@ def _checksum(tensor: Tensor) -> int:
         return 0
     # A contiguous tensor of one element may have any stride, which `view` would refuse.
     flat = tensor.as_strided([tensor.numel()], [1])
-    return zlib.crc32(flat.view(torch.uint8).numpy().data)
+    # The same number as zlib's, in under half the time.
+    return zlib_ng.crc32(flat.view(torch.uint8).numpy().data)
