@@ -33,6 +33,7 @@ from benchmarks.model_cells import (
     prepared_model,
     random_batch,
 )
+from mxtensor.quant_kernels.runtime.plans.cache import forget_plans
 from mxtensor.training import layers
 
 # A contender takes timed steps until it has both of these.
@@ -88,6 +89,7 @@ class TrainingStep:
 def training(cell: Cell, contender: str, device: torch.device) -> Iterator[TrainingStep]:
     """Give the contender's training step, under the settings that it is timed with."""
     gc.collect()  # The last contender's model may be in a reference cycle.
+    forget_plans()  # Each starts as a new process does, with no plan or graph of another's.
     with contextlib.ExitStack() as stack:
         stack.enter_context(inductor_config.patch(_COMPILER_SETTINGS))
         if cell.varying:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mxtensor import private_api
-from mxtensor.quant_kernels.runtime.plans import replay
+from mxtensor.quant_kernels.runtime.plans import replay, zeros
 from mxtensor.quant_kernels.runtime.plans.graphed import graphed_plan
 from mxtensor.quant_kernels.runtime.plans.program import Plan, write_script
 from mxtensor.quant_kernels.runtime.plans.recorder import Recorder
@@ -56,9 +56,11 @@ _families: dict[tuple[Any, ...], Family] = {}
 
 
 def forget_plans() -> None:
-    """Drop every plan and template, after a change that no signature shows."""
+    """Drop every plan, template and graph, after a change that no signature shows."""
     _plans.clear()
     _families.clear()
+    replay.forget_graphs()
+    zeros.settings.has_slabs = True
 
 
 def planned(
@@ -193,6 +195,7 @@ def _record_for_graphs(
     described = recorder.describe(result)
     if not recorder.obstacle and (graphed := graphed_plan(recorder, present, described)):
         entry.plan = functools.partial(_while_memory_lasts, entry, graphed, ordinary)
+        zeros.settings.has_slabs = False
     return recorder.release(result)
 
 

@@ -49,7 +49,8 @@ def graphed_plan(recorder: Recorder, present: list[bool], result: Any) -> Plan |
     """Return a plan that does what `write_script`'s does, or None if graphs don't suit it."""
     launches = [step for step in recorder.steps if not isinstance(step, Allocation)]
     has_empty_tensors = any(0 in buffer.shape for buffer in recorder.buffers)
-    if len(launches) < _FEWEST_LAUNCHES or has_empty_tensors:
+    fills = 1 if recorder.zeros else 0
+    if len(launches) + fills < _FEWEST_LAUNCHES or has_empty_tensors:
         return None
     if not all(_can_be_replayed(step, input_count=sum(present)) for step in launches):
         return None

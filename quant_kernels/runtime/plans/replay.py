@@ -74,6 +74,12 @@ class _Graphs:
 _graphs = _Graphs()
 
 
+def forget_graphs() -> None:
+    """Drop every graph, and all that earlier captures have shown."""
+    global _graphs
+    _graphs = _Graphs()
+
+
 def run(work: Callable[..., None], *tensors: Tensor) -> None:
     """Do `work(*tensors)` on the current stream, by a graph if there is one for these addresses."""
     if torch.cuda.is_current_stream_capturing():

@@ -2,9 +2,13 @@
 
 Kernels collect amaxes with atomics, into vectors that must start at zero. A slab is filled once and
 handed out piece by piece; no piece is used twice, and the slab is freed with the last of them.
+
+Slabs defeat graphs, which are found by their tensors' addresses. Each piece has a new address, and
+each new slab moves the tensors that are allocated after it. So the first graph turns slabs off.
 """
 
 import threading
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -24,7 +28,15 @@ class _Slabs(threading.local):
         self.by_stream: dict[tuple[int | None, int], tuple[Tensor, int]] = {}
 
 
+@dataclass
+class _Settings:
+    """Whether zeros come from slabs, in all threads."""
+
+    has_slabs: bool = True
+
+
 _slabs = _Slabs()
+settings = _Settings()
 
 
 def can_pool(zeros: Tensor) -> bool:
@@ -41,7 +53,7 @@ def take(count: int, device: torch.device, stream: int) -> Tensor:
     """Return `count` fp32 zeros, for use on `stream`. `count` must be `padded` already."""
     # Each replay of a CUDA graph needs its zeros anew, so the graph must hold the fill.
     is_capturing = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-    if count > _SLAB_ELEMENTS or is_capturing:
+    if count > _SLAB_ELEMENTS or is_capturing or not settings.has_slabs:
         return torch.zeros(count, dtype=torch.float32, device=device)
     key = device.index, stream
     slab, used = _slabs.by_stream.get(key, (None, 0))

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 import mxtensor as mx
 from mxtensor import private_api
-from mxtensor.quant_kernels.runtime.plans import cache, graphed, replay
+from mxtensor.quant_kernels.runtime.plans import cache, graphed, replay, zeros
 from tests.huggingface.blocks import models
 from tests.huggingface.blocks.test_host_cost import block_step, converted_llama
 
@@ -25,7 +25,6 @@ def soon(monkeypatch):
     """Make plans take to graphs at their third call, and count the calls that they hand over."""
     calls, run = [], replay.run
     monkeypatch.setattr(cache, "CALLS_BEFORE_GRAPHS", 2)
-    monkeypatch.setattr(replay, "_graphs", replay._Graphs())
     monkeypatch.setattr(replay, "run", lambda *args: calls.append(1) or run(*args))
     cache.forget_plans()
     yield calls
@@ -98,6 +97,23 @@ def test_a_fused_block_hands_over_all_but_its_rotation(stubbed_gpu, uncaptured):
     after, fewer_allocations, _ = stubbed_gpu.count(step)
     assert (after, len(uncaptured)) == (before, 6)
     assert fewer_allocations < 0.6 * allocations
+
+
+@pytest.mark.parametrize(("fewest_launches", "graphs"), [(3, 14), (4, 11)])
+def test_no_graph_is_given_a_piece_of_a_slab(
+    fewest_launches, graphs, stubbed_gpu, uncaptured, monkeypatch
+):
+    """It would never be replayed. With four launches needed, k, v and up have no forward graph."""
+    monkeypatch.setattr(graphed, "_FEWEST_LAUNCHES", fewest_launches)
+    slab_bytes, given = 4 * zeros._SLAB_ELEMENTS, []
+    monkeypatch.setattr(replay, "run", lambda _, *tensors: given.append(tensors))
+    model = models.stock("Llama", layers=1, attn_implementation="eager").bfloat16().train()
+    mx.convert_to_mx(model, fuse=False)
+    for _ in range(8):
+        given.clear()
+        model(**models.arguments(model)).loss.backward()
+    assert len(given) == graphs
+    assert slab_bytes not in {t.untyped_storage().nbytes() for tensors in given for t in tensors}
 
 
 @contextlib.contextmanager
