@@ -302,6 +302,7 @@ FIGURES: dict[str, Figure] = {
         {"recipe": "", "seed": "", "loss": ".4f", "gap": "+.1%", "gap in bf16": "+.1%"},
     ),
     "seeds": _listed("seeds", _OVER_SEEDS),
+    "four_bit_seeds": _listed("four_bit_seeds", _OVER_SEEDS),
     "capacity": lambda results: memory_figures.capacity(),
     "memory_chart": _figure(
         "memory", lambda _: "![What each option holds at its peak](memory.png)"
