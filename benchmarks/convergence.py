@@ -20,31 +20,53 @@ from benchmarks.measure import Row, device_name, print_table
 from mxtensor.tools.cli import text
 from mxtensor.tools.cli.byte_llama import ByteLlama
 
-# NVIDIA's recipe leaves this share of the blocks, at the model's end, in bf16.
-_LAST_BLOCKS, _LAST_SHARE = ", last blocks in bf16", 0.15
+# NVIDIA's report, arXiv 2509.25149, keeps about these shares of a four-bit run in bf16.
+_LAST_BLOCKS_SHARE, _LAST_STEPS_SHARE = 0.15, 0.18
 
 
-def _recipes() -> dict[str, mx.Recipe | str | None]:
-    recipes: dict[str, mx.Recipe | str | None] = {"bf16": None}
-    recipes |= {name: name for name in ("mxfp8", "mxfp8_exact", "float8_rowwise")}
+class Variant(NamedTuple):
+    """One way to train the model.
+
+    Attributes:
+        recipe: What its layers are converted to, if anything.
+        skips_last_blocks: Whether the model's last blocks stay in bf16.
+        ends_with_bf16_forward: Whether the last steps quantize only the backward pass.
+        has_our_optimizer: Whether weights are bf16 with our AdamW, or else fp32 with torch's.
+    """
+
+    recipe: mx.Recipe | None
+    skips_last_blocks: bool = False
+    ends_with_bf16_forward: bool = False
+    has_our_optimizer: bool = False
+
+
+def _with_bf16_forward(recipe: mx.Recipe) -> mx.Recipe:
+    return replace(recipe, high_precision=("forward",))
+
+
+def _variants() -> dict[str, Variant]:
+    named = mx.Recipe.named
+    variants = {"bf16": Variant(None)}
+    variants |= {name: Variant(named(name)) for name in ("mxfp8", "mxfp8_exact", "float8_rowwise")}
     for name in ("mxfp4", "nvfp4"):
-        recipe = mx.Recipe.named(name)
-        recipes[name] = recipe
+        variants[name] = Variant(named(name))
         # The runs with one pass in bf16 show where FP4's gap comes from.
-        recipes[f"{name}, forward in bf16"] = replace(recipe, high_precision=("forward",))
-        recipes[f"{name}, backward in bf16"] = replace(
-            recipe, high_precision=("dgrad", "wgrad"), hadamard=False
-        )
-    recipes |= {name: name for name in ("nvfp4_1x16", "nvfp4_four_or_six")}
+        variants[f"{name}, forward in bf16"] = Variant(_with_bf16_forward(named(name)))
+        bf16_backward = replace(named(name), high_precision=("dgrad", "wgrad"), hadamard=False)
+        variants[f"{name}, backward in bf16"] = Variant(bf16_backward)
+    variants |= {name: Variant(named(name)) for name in ("nvfp4_1x16", "nvfp4_four_or_six")}
     even = mx.Cast(format="mxfp4", scale_mode="even")
-    recipes["mxfp4, even scales"] = replace(mx.Recipe.named("mxfp4"), input=even, weight=even)
+    variants["mxfp4, even scales"] = Variant(replace(named("mxfp4"), input=even, weight=even))
     for name in ("mxfp4", "nvfp4_four_or_six"):
-        recipes[name + _LAST_BLOCKS] = name
-    return recipes
+        variants[f"{name}, last blocks in bf16"] = Variant(named(name), skips_last_blocks=True)
+    variants["nvfp4_four_or_six, last blocks and forwards in bf16"] = Variant(
+        named("nvfp4_four_or_six"), skips_last_blocks=True, ends_with_bf16_forward=True
+    )
+    return variants
 
 
-RECIPES = _recipes()
-# What `--optimizer` compares with the first recipe. It trains bf16 weights.
+VARIANTS = _variants()
+# What `--optimizer` compares with bf16.
 WITH_OUR_OPTIMIZER = "mxfp8, mx.optim.AdamW"
 _CURVE_POINTS, _HELD_OUT_BATCHES = 20, 16
 _WARM_UP_SHARE = 0.05
@@ -78,19 +100,27 @@ def _learning_rate_factor(step: int, steps: int) -> float:
     return min(warm_up, 0.5 + 0.5 * math.cos(math.pi * step / steps))
 
 
-def train(
-    recipe: mx.Recipe | str | None,
-    seed: int,
-    texts: tuple[Tensor, Tensor],
-    options: argparse.Namespace,
-    *,
-    our_optimizer: bool = False,
-    skips_last_blocks: bool = False,
-) -> Run:
-    """Train a new model in the recipe, under bf16 autocast.
+def _convert(model: ByteLlama, recipe: mx.Recipe, *, skips_last_blocks: bool) -> None:
+    names = [f"blocks.{index}" for index in range(len(model.blocks))]
+    count = round(_LAST_BLOCKS_SHARE * len(names)) if skips_last_blocks else 0
+    mx.convert_to_mx(model, recipe, skip=names[len(names) - count :])
 
-    Its weights are fp32 with torch's AdamW, and bf16 with ours.
-    """
+
+def _capture(model: ByteLlama, batch: Tensor, autocast: torch.autocast) -> None:
+    """On a GPU, replay the model from graphs. It is so small that it would wait for the host."""
+    if not batch.is_cuda:
+        return
+    torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
+    vars(model).pop("forward", None)  # An earlier capture's.
+    gc.collect()  # Earlier graphs must not be freed during this capture.
+    with autocast:
+        torch.cuda.make_graphed_callables(model, (batch,))
+
+
+def train(
+    variant: Variant, seed: int, texts: tuple[Tensor, Tensor], options: argparse.Namespace
+) -> Run:
+    """Train a new model under bf16 autocast."""
     training_text, held_out_text = texts
     torch.manual_seed(seed)
     device, steps = torch.device(options.device), options.steps
@@ -98,13 +128,11 @@ def train(
     for weight in model.parameters():
         if weight.ndim == 2:
             torch.nn.init.normal_(weight, std=0.02)  # As Llama does.
-    if our_optimizer:
+    if variant.has_our_optimizer:
         model.bfloat16()
-    if recipe is not None:
-        count = round(_LAST_SHARE * options.layers) if skips_last_blocks else 0
-        last = range(options.layers - count, options.layers)
-        mx.convert_to_mx(model, recipe, skip=[f"blocks.{index}" for index in last])
-    adamw = mx.optim.AdamW if our_optimizer else torch.optim.AdamW
+    if variant.recipe:
+        _convert(model, variant.recipe, skips_last_blocks=variant.skips_last_blocks)
+    adamw = mx.optim.AdamW if variant.has_our_optimizer else torch.optim.AdamW
     optimizer = adamw(model.parameters(), lr=1e-3, betas=(0.9, 0.95), weight_decay=0.1, fused=True)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: _learning_rate_factor(step, steps)
@@ -125,15 +153,14 @@ def train(
         same = torch.Generator().manual_seed(0)
         return statistics.fmean(loss(held_out_text, same).item() for _ in range(_HELD_OUT_BATCHES))
 
-    if device.type == "cuda":
-        # The layers are so small that the GPU would mostly wait for the host.
-        torch.autograd.graph.set_warn_on_accumulate_grad_stream_mismatch(False)
-        gc.collect()  # The last run's graphs must not be freed during this capture.
-        with autocast:
-            torch.cuda.make_graphed_callables(model, (draw(training_text, torch.Generator()),))
-
+    example = draw(training_text, torch.Generator())
+    _capture(model, example, autocast)
     batches, points = torch.Generator().manual_seed(seed), {}
     for step in range(1, steps + 1):
+        if variant.ends_with_bf16_forward and step == round((1 - _LAST_STEPS_SHARE) * steps):
+            recipe = _with_bf16_forward(variant.recipe)
+            _convert(model, recipe, skips_last_blocks=variant.skips_last_blocks)
+            _capture(model, example, autocast)
         loss(training_text, batches).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -194,7 +221,7 @@ def _parser() -> argparse.ArgumentParser:
     sizes = {"width": 768, "layers": 6, "context": 512, "batch": 32, "steps": 1000, "seeds": 1}
     for name, default in sizes.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--only", nargs="+", choices=RECIPES, default=list(RECIPES))
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     parser.add_argument(
         "--optimizer",
         action="store_true",
@@ -220,12 +247,10 @@ def main(arguments: list[str] | None = None) -> None:
     planned = [(name, seed) for seed in seeds for name in names]
     if options.seeds == 1:
         planned.append(("bf16", 1))  # A second seed shows the noise.
+    variants = VARIANTS | {WITH_OUR_OPTIMIZER: VARIANTS["mxfp8"]._replace(has_our_optimizer=True)}
     runs, curves = {}, {}
     for name, seed in planned:
-        is_ours = name == WITH_OUR_OPTIMIZER
-        recipe = "mxfp8" if is_ours else RECIPES[name]
-        skips = name.endswith(_LAST_BLOCKS)
-        run = train(recipe, seed, texts, options, our_optimizer=is_ours, skips_last_blocks=skips)
+        run = train(variants[name], seed, texts, options)
         label = f"{name}, seed {seed}"
         runs[name, seed], curves[label] = run, run.curve
         print(f"{label}: {run.loss:.4f}, and {run.loss_in_bf16:.4f} when evaluated in bf16")

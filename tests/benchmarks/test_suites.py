@@ -1,11 +1,13 @@
 """The benchmarks that need more than a test machine has must still run."""
 
+import argparse
 import copy
 import json
 import re
 import subprocess
 import sys
 
+import pytest
 import torch
 
 import mxtensor as mx
@@ -72,12 +74,27 @@ def test_distilling_lowers_the_divergence_and_leaves_the_embedding():
     assert torch.equal(student.lm_head.weight, teacher.lm_head.weight)
 
 
-def test_the_convergence_runs_follow_bf16(tmp_path):
+SOME_VARIANTS = ["bf16", "mxfp8", "nvfp4_four_or_six, last blocks and forwards in bf16"]
+
+
+@pytest.mark.parametrize(
+    "names", [SOME_VARIANTS, pytest.param([*convergence.VARIANTS], marks=pytest.mark.exhaustive)]
+)
+def test_the_convergence_runs_follow_bf16(names, tmp_path):
     sizes = ["--width=64", "--layers=1", "--context=16", "--batch=2", "--steps=2"]
-    convergence.main([*sizes, "--device=cpu", f"--out={tmp_path / 'curves'}"])
+    convergence.main([*sizes, "--device=cpu", f"--out={tmp_path / 'curves'}", "--only", *names])
     finals = [run["2"] for run in json.loads((tmp_path / "curves.json").read_text()).values()]
-    assert len(finals) == len(convergence.RECIPES) + 1
+    assert len(finals) == len(names) + 1
     assert all(0 < abs(final / finals[0] - 1) < 0.02 for final in finals[1:-1])
+
+
+@pytest.mark.parametrize("ends_in_bf16", [False, True])
+def test_a_convergence_run_can_end_with_its_forward_in_bf16(ends_in_bf16, device):
+    variant = convergence.VARIANTS["mxfp8_exact"]._replace(ends_with_bf16_forward=ends_in_bf16)
+    options = argparse.Namespace(width=64, layers=1, context=16, batch=2, steps=3, device=device)
+    text = torch.randint(256, (256,), dtype=torch.uint8)
+    run = convergence.train(variant, 0, (text, text), options)
+    assert (run.loss == pytest.approx(run.loss_in_bf16, rel=1e-6)) == ends_in_bf16
 
 
 def test_the_convergence_runs_compare_optimizers(tmp_path):
