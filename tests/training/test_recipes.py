@@ -154,7 +154,17 @@ def losses(recipe, device):
     return torch.tensor(curve).view(4, 10).mean(1)
 
 
-@pytest.mark.parametrize("recipe", [*RECIPES, NVFP4_VARIANTS[-1]])
+# One of each kind runs by default, since each takes some seconds.
+QUICK = {"mxfp8_exact", "mxfp8_folded", "nvfp4", "float8_delayed", "float8_blockwise"}
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        pytest.param(name, marks=() if name in QUICK else pytest.mark.exhaustive)
+        for name in recipes.RECIPES
+    ],
+)
 def test_loss_falls_in_step_with_bf16(recipe, device):
     got, want = losses(recipe, device), losses(None, device)
     assert got[-1] < got[0] - 1
