@@ -13,6 +13,8 @@ from mxtensor.quant_kernels.formats.scheme import ceil_div
 _LARGEST_DRIFT = 0.5
 # A row counts in full up to this many times the median length.
 _LONGEST_ORDINARY = 4
+# A token's error is cut to this many times the median length.
+_LONGEST_ERROR = 2
 _BANDS = 4
 _NARROWEST_BAND = 192
 
@@ -23,7 +25,7 @@ class Moments:
     An ordinary layer counts as one expert. Sums with a first dimension of 2 are kept apart for the
     earlier and the later half of the tokens, so that what the halves agree on can be told from
     chance. Neighbouring tokens are much alike, so halves that took turns would agree on too much.
-    In every sum, outsized tokens count for less: see `_tempering`.
+    In every sum, outsized tokens count for less: see `_tempering` and `_clipped`.
 
     Attributes:
         tokens: `[experts]`, how many rows there were.
@@ -71,9 +73,10 @@ class Moments:
         drift = _rows(original, real) - rows
         is_near = drift.square().sum(1) < _LARGEST_DRIFT * rows.square().sum(1)
         counted = rows * (factors.square() * is_near[:, None])
-        self.drift = _add_product(self.drift, drift, counted, early_share)
+        self.drift = _add_product(self.drift, _clipped(drift), counted, early_share)
         if missing is not None:
-            self.residual = _add_product(self.residual, _rows(missing, real), counted, early_share)
+            errors = _clipped(_rows(missing, real))
+            self.residual = _add_product(self.residual, errors, counted, early_share)
 
     def add_runs(self, runs: list[Tensor], early_share: float) -> None:
         """Count one call of a stack of experts, given the rows of each."""
@@ -118,9 +121,23 @@ def _tempering(rows: Tensor) -> Tensor:
     their cost. They do matter more than others, since attention rests on them, so they are brought
     only halfway down: to the geometric mean of their length and the longest ordinary one.
     """
+    return _shortening(rows, _LONGEST_ORDINARY).sqrt()
+
+
+def _clipped(errors: Tensor) -> Tensor:
+    """The tokens' errors, with the longest ones cut short, as in Huber's robust regression.
+
+    Where a token's hidden state is huge, so is its error, which the next norm then scales away.
+    Least squares would chase those errors, with weights that do harm on other inputs.
+    """
+    return errors * _shortening(errors, _LONGEST_ERROR)
+
+
+def _shortening(rows: Tensor, medians: float) -> Tensor:
+    """`[tokens, 1]` factors that leave no row longer than this many times the median length."""
     lengths = rows.norm(dim=1, keepdim=True)
     median = lengths.where(lengths > 0, torch.nan).nanmedian()
-    return (_LONGEST_ORDINARY * median / lengths).nan_to_num(1).clamp(max=1).sqrt()
+    return (medians * median / lengths).nan_to_num(1).clamp(max=1)
 
 
 def _add_square(total: Tensor, rows: Tensor) -> None:

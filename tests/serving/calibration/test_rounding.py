@@ -58,6 +58,18 @@ def test_it_makes_up_for_a_systematic_error_in_its_inputs_but_not_for_noise(devi
     assert (got - weight).norm() / weight.norm() < 0.04
 
 
+def test_it_does_not_chase_the_huge_errors_of_a_few_tokens(device):
+    x, weight, missing = torch.randn(2048, 64), torch.randn(48, 64), 0.1 * torch.randn(2048, 48)
+    # Like the patches in which ViT keeps its huge activations: alike, and all wrong in one way.
+    x[::32, :4] += 8
+    missing[::32] += 100 * torch.randn(48)
+    x, weight, missing = (tensor.to(device) for tensor in (x, weight, missing))
+    moments = Moments(1, 64, x.device)
+    moments.add(x, 0.5, original=x, missing=missing)
+    # Least squares would move the weight by more than half of its size.
+    assert (rounded(weight, moments, "mxint8")[0] - weight).norm() / weight.norm() < 0.04
+
+
 def test_the_halves_do_not_depend_on_how_the_tokens_are_batched():
     model, x = mlp(), correlated(40, 72)
     whole, by_rows = (packed(model, calibration=batches) for batches in ([x], x.split(1)))
