@@ -124,6 +124,7 @@ def test_the_convergence_summary_pairs_the_seeds():
     assert list(row.values()) == ["mxfp8", 2, 1.535, 1.01, 2.06, 0.02, 0.01]
 
 
+@pytest.mark.exhaustive
 def test_the_collectives_benchmark_reports_each_layer(tmp_path):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     options = ["--shrink=256", "--repeats=1", f"--trace={tmp_path / 'trace.json'}"]

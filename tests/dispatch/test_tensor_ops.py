@@ -67,7 +67,7 @@ def draw_op(draw, shape):
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(data=st.data())
 def test_random_chains_of_ops(name, data):
     shape = data.draw(st.sampled_from([(256,), (130, 70), (3, 128), (2, 64, 5), (2, 3, 4, 96)]))

@@ -53,9 +53,8 @@ def fine_tune(model, recipe, batches, learning_rate):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize(
-    "recipe", ["mxfp8_exact", pytest.param("mxfp8_folded", marks=pytest.mark.exhaustive)]
-)
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("recipe", ["mxfp8_exact", "mxfp8_folded"])
 def test_distilgpt2_fine_tunes_in_step_with_bf16(pretrained, recipe):
     model, tokens = pretrained
     batches = [*tokens[:256].view(2, 2, 64)] * 3

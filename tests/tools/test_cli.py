@@ -23,6 +23,7 @@ def test_the_demo_trains_both_and_reports(capsys, tmp_path):
     assert path.name in output.replace("\n", "")
 
 
+@pytest.mark.exhaustive
 def test_the_demo_runs_sharded_under_torchrun(device):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
     demo = ["--local-addr=127.0.0.1", "-m", "mxtensor", "demo", "--steps", "6", "--device", device]

@@ -139,7 +139,14 @@ norm_backward layer_norm + add""",
     )
 
 
-@pytest.mark.parametrize("recipe", ["mxfp8_folded", "mxfp8_exact", "mxfp4", "float8_delayed"])
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "mxfp8_folded",
+        "mxfp8_exact",
+        *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("mxfp4", "float8_delayed")),
+    ],
+)
 def test_compiled_equals_eager_for_any_token_count(recipe, device):
     model = in_bf16(mlp(recipe), device)
     twin = copy.deepcopy(model)

@@ -146,6 +146,7 @@ def layer_step(layer, x, grad):
 
 
 @on_ranks()
+@pytest.mark.exhaustive
 def test_a_row_parallel_layer_matches_one_rank_eager_and_under_inductor():
     mesh, layer = init_device_mesh("cpu", (2,)), mx.convert_to_mx(nn.Linear(256, 128))
     x, grad = torch.randn(48, 256), torch.randn(48, 128)
