@@ -24,7 +24,7 @@ from mxtensor.tensor.quantized import QuantizedTensor
 
 
 class _OnlyConversion(WeightConverter):
-    """A conversion with one target. transformers would copy it for every stored tensor."""
+    """A conversion that is never copied. transformers would copy it for every stored tensor."""
 
     def __deepcopy__(self, memo: dict[int, object]) -> "_OnlyConversion":
         return self

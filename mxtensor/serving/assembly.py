@@ -249,8 +249,9 @@ def _has_turned_squares(scheme: Scheme, scales: Tensor, rows: list[int], length:
     outputs, transformers can't tell that, so such scales stay misshapen and are refused.
     """
     side, (*stack, height) = scheme.block[0], rows
-    turned = (*stack, ceil_div(height, max(side, 1)), length)
-    return side > 1 and bool(stack) and height != length and scales.shape == turned
+    if side <= 1 or not stack or height == length:
+        return False
+    return scales.shape == (*stack, ceil_div(height, side), length)
 
 
 def _only_layout(name: str, parts: Mapping[Part, Tensor]) -> Layout:

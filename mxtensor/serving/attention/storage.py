@@ -237,7 +237,7 @@ class CacheStorage:
     def set_tensors(self, tensors: Storage) -> None:
         """Make these the cache's tensors. They are contiguous, and start their allocations."""
         self.tensors = tensors
-        # A string, since that keeps its hash.
+        # A string caches its hash, whereas a tuple would be hashed again on every step.
         shapes = f"{tensors.codes.shape} {tensors.table.shape}"
         self.form = f"{self.scheme.key} {self.head_dim} {shapes} {self.device}"
         for tensor in tensors:

@@ -250,9 +250,10 @@ def _files(folder: Path, wanted: FileNames) -> dict[Path, list[str]]:
 
 
 def _names_to_try(folder: Path, wanted: FileNames) -> list[FileNames]:
-    """The first release gave every model's files the usual names, and left a library's beside them.
+    """The names that a folder's files may have, in the order in which to look for them.
 
-    If its config for a packed model is still there, the usual files are the later ones.
+    The first release saved every model under the usual names, and left any files with a library's
+    own names beside them. If its config is still in the folder, the usual files are the newer ones.
     """
     if wanted == USUAL_NAMES:
         return [wanted]

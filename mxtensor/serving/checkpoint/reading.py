@@ -198,7 +198,7 @@ def _missing_beside_packed(model: nn.Module, slots: Mapping[str, Slot], parts: P
 
 
 def _warn_about_static_scales(checkpoint: Checkpoint, slots: Collection[str]) -> None:
-    """Ours are in the manifest too, but another writer's are dropped."""
+    """Warn that another writer's static scales are dropped. Our own are kept, in the manifest."""
     is_ours = bool(checkpoint.manifest.layers or checkpoint.manifest.defaults)
     if not is_ours and (dropped := assembly.static_scales(checkpoint.tensors, slots)):
         warnings.warn(

@@ -64,7 +64,7 @@ def joined_product(
     for weight, bias in zip(weights, biases, strict=True):
         codes_places.append((len(tensors), (weight.rows, weight.codes.shape[1])))
         block_scales, row_scales = _scales_of(weight)
-        # A weight of one row can't show it, so any weight may.
+        # Ask every weight: one with a single row has a single scale either way.
         has_scale_for_each_row |= row_scales is not None and len(row_scales) > 1
         tensors += _aligned(weight.codes), block_scales, row_scales, _contiguous(bias)
     tensors += [None] * 4 * absent
