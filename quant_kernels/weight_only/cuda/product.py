@@ -124,7 +124,13 @@ def _scales_of(weight: Packed) -> tuple[Tensor | None, Tensor | None]:
     """The scales that multiply a weight's blocks, and those that multiply its rows' sums."""
     if weight.scheme.block[1] == WHOLE:
         return None, weight.scales.contiguous()
-    return _aligned(weight.scales), _contiguous(weight.tensor_scale)
+    return _in_whole_words(weight.scales), _contiguous(weight.tensor_scale)
+
+
+def _in_whole_words(scales: Tensor) -> Tensor:
+    """The scales, padded if `many_tokens.cu`, which loads four at once, would pass their end."""
+    padding = -scales.nbytes % 4
+    return F.pad(scales.flatten(), (0, padding)) if padding else _aligned(scales)
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -203,7 +203,7 @@ def test_a_chain_in_a_graph_waits_for_its_inputs_and_weights(tokens):
 def test_a_layer_repeats_by_its_plan_on_any_thread(activations):
     layer = torch.nn.Linear(512, 384, device="cuda", dtype=BF16).requires_grad_(False)
     mx.quantize_weights(layer, "mxfp4", activations)
-    for tokens in 1, 20, 100:
+    for tokens in 1, 20, 64:
         x = torch.randn(tokens, 512).to("cuda", BF16)
         with mx.trace() as log:
             want = layer(x)

@@ -201,6 +201,18 @@ def test_a_weight_of_one_row_leaves_the_others_their_row_scales(stubbed_gpu, gra
     assert row_scale_stride == stride
 
 
+@pytest.mark.parametrize(("rows", "size"), [(130, 4552), (132, 4620)])
+def test_the_scales_end_with_a_whole_word(rows, size, monkeypatch, stubbed_gpu):
+    weight, given = packed("mxfp4", rows, 35 * 32), []
+    monkeypatch.setattr(product, "launch_cuda", lambda *args: given.append(args[2]))
+    x = torch.ones(128, 35 * 32, dtype=BF16)
+    product.joined_product(x, [weight], [None], BF16, None, None)
+    *_, scales = (tensor for tensor in given[-1] if tensor is not None)
+    assert scales.nbytes == size
+    assert torch.equal(scales.flatten()[: rows * 35], weight.scales.flatten())
+    assert (scales is weight.scales) == (rows == 132)
+
+
 def test_weights_of_different_formats_are_joined_too():
     weights = [packed("mxfp4", 24), packed("mxfp6_e2m3", 8)]
     x, bias, residual = torch.randn(5, 64), torch.randn(8), torch.randn(5, 32)
