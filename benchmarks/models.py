@@ -144,7 +144,7 @@ def measure(cell: Cell, contender: str, device: torch.device) -> Row:
             torch.cuda.reset_peak_memory_stats(device)
             if any(map(layers.state_of, step.model.modules())):
                 blocks = cell.config["num_hidden_layers"]
-                settle(lambda: step(batch), device, layers=blocks, seconds=3)
+                settle(lambda: step(batch), device, layers=blocks, seconds=5)
         timings = _time_fixed(step, batch, device)
         if cell.varying:
             row["fixed ms"] = round(statistics.median(timing.wall for timing in timings), 2)
