@@ -21,6 +21,7 @@ from mxtensor.huggingface.blocks.deferred import (
 )
 from mxtensor.huggingface.blocks.layout import Chain, Layout, Member, Verified
 from mxtensor.huggingface.blocks.overlay import Overlay, Replacement
+from mxtensor.huggingface.blocks.rotation import RotatedNorm
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
 from mxtensor.training.fuser import stock
 from mxtensor.training.fuser.operation import Operation
@@ -88,7 +89,8 @@ class BlockCall:
             if chain.linears and obstacle is None:
                 self.stand_ins[member.parent][member.name] = Replacement(norm.module, norm.defer)
             elif not member.formula.is_one_kernel:
-                self.stand_ins[member.parent][member.name] = Replacement(norm.module, norm.run)
+                stand_in = Replacement(norm.module, norm.run, chain.is_rotated)
+                self.stand_ins[member.parent][member.name] = stand_in
         return obstacle
 
     def _add_linears(self, chain: Chain, norm: "_Norm | None") -> str | None:
@@ -156,14 +158,17 @@ class _Norm:
         x = computed(x)
         return Deferred(NORM, self.module, x) if self._kernel_takes(x) else self.module(x)
 
-    def run(self, x: Any) -> Any:
+    def run(self, x: Any, is_rotated: bool) -> Any:
+        """The norm's result. That of q or k is deferred until they are rotated."""
         x = computed(x)
         if not self._kernel_takes(x):
             return self.module(x)
-        operation = self.operation(of_heads=x.ndim == 4 and not torch.compiler.is_compiling())
-        return stock.run_stock([operation], [self.member.path], x)[0]
+        if x.ndim != 4 or torch.compiler.is_compiling():
+            return stock.run_stock([self.operation()], [self.member.path], x)[0]
+        norm = RotatedNorm(self.operation(of_heads=True), self.member.path)
+        return Deferred(NORM, norm, x) if is_rotated else norm(x)
 
-    def operation(self, *, of_heads: bool = False) -> Operation:
+    def operation(self, *, of_heads: bool = False) -> stock.StockNorm:
         formula = self.member.formula
         bias = self.module.bias if formula.has_bias else None
         kind = stock.HeadNorm if of_heads else stock.StockNorm

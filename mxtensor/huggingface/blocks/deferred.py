@@ -12,6 +12,7 @@ from mxtensor import private_api
 # The steps that can be deferred.
 NORM, LINEAR, ACTIVATION = "norm", "linear", "activation"
 PRODUCT, FIRST_HALF, SECOND_HALF = "product", "first half", "second half"
+TRANSPOSED, ROTATION = "transposed", "rotation"
 
 
 class Deferred:
@@ -36,7 +37,7 @@ class Deferred:
             self.result = self.function(*[computed(operand) for operand in self.operands])
         return self.result
 
-    def then(self, step: str, function: Callable[..., Tensor], *others: "Deferred") -> "Deferred":
+    def then(self, step: str, function: Callable[..., Any], *others: "Deferred") -> "Deferred":
         """A further step on this value."""
         return Deferred(step, function, self, *others)
 
@@ -67,6 +68,13 @@ class Deferred:
         if self.step == LINEAR and chunks == 2 and dim == -1:
             return self.then(FIRST_HALF, _first_half), self.then(SECOND_HALF, _second_half)
         return self.compute().chunk(chunks, dim)
+
+    # What may come between the norm of q or k and the rotary embedding.
+
+    def transpose(self, dim0: int, dim1: int) -> Any:
+        if self.step == NORM and (dim0, dim1) == (1, 2):
+            return self.then(TRANSPOSED, _transposed)
+        return self.compute().transpose(dim0, dim1)
 
     # Everything else gets the tensor.
 
@@ -105,6 +113,10 @@ def _first_half(x: Tensor) -> Tensor:
 
 def _second_half(x: Tensor) -> Tensor:
     return x.chunk(2, -1)[1]
+
+
+def _transposed(x: Tensor) -> Tensor:
+    return x.transpose(1, 2)
 
 
 def computed(value: Any) -> Any:

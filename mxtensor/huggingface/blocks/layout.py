@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from mxtensor import private_api
 from mxtensor.huggingface.blocks import formulas, probe, rotary
-from mxtensor.huggingface.blocks.deferred import LINEAR, NORM
+from mxtensor.huggingface.blocks.deferred import LINEAR, NORM, ROTATION, TRANSPOSED
 from mxtensor.huggingface.blocks.formulas import Formula
 from mxtensor.huggingface.blocks.probe import Recording, Step
 from mxtensor.training.fuser import stock
@@ -71,6 +71,7 @@ class Chain(NamedTuple):
         tail: The rest of an MLP.
         copies_last: Whether the last layer's output alone is held for backward, as v's is.
         follows_attention: Whether it is the one layer that reads the attention's output.
+        is_rotated: Whether it is a norm whose result only the rotary embedding reads.
     """
 
     norm: Verified | None = None
@@ -78,6 +79,7 @@ class Chain(NamedTuple):
     tail: Tail | None = None
     copies_last: bool = False
     follows_attention: bool = False
+    is_rotated: bool = False
 
     @property
     def members(self) -> list[Member | Verified]:
@@ -188,7 +190,11 @@ class _Finder:
             after_qkv = bool(chains) and len(chains[-1].members) > 1
             chain = self._take(siblings[:_MOST_SIBLINGS])
             chains.append(chain._replace(follows_attention=after_qkv and len(chain.members) == 1))
-        norms = [Chain(self._verified(step)) for step in self.free if self._is_lone_norm(step)]
+        norms = [
+            Chain(self._verified(step), is_rotated=_is_rotated(step))
+            for step in self.free
+            if self._is_lone_norm(step)
+        ]
         return [*chains, *filter(None, mlps), *norms]
 
     def _mlp(self, down: Step) -> Chain | None:
@@ -235,6 +241,18 @@ class _Finder:
 
     def _verified(self, step: Step) -> Verified:
         return Verified(*_member(step), self.recording.formulas[step.path])
+
+
+def _is_rotated(norm: Step) -> bool:
+    """Whether a norm can be deferred until the rotary embedding, with no other code aware."""
+    steps = [norm]
+    while steps[-1].kind != ROTATION:
+        last = steps[-1]
+        user_kinds = [user.kind for user in last.users]
+        if last.is_read or last.seen_by or user_kinds not in ([TRANSPOSED], [ROTATION]):
+            return False
+        steps += last.users
+    return all(step.circumstances == norm.circumstances for step in steps) and norm.keeps_source
 
 
 def _member(step: Step) -> Member:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from mxtensor import private_api
-from mxtensor.huggingface.blocks import deferred, formulas
+from mxtensor.huggingface.blocks import deferred, formulas, rotary
 from mxtensor.huggingface.blocks.deferred import ACTIVATION, LINEAR, NORM, Deferred, computed
 from mxtensor.huggingface.blocks.formulas import Formula
 from mxtensor.quant_kernels.formats import sources
@@ -29,7 +29,7 @@ _BATCH, _TOKENS = 2, 8
 
 @dataclass(eq=False)
 class Step:
-    """One call of a norm, a linear layer or an activation; or a product or a half in between.
+    """One call of a norm, a linear layer or an activation; or one of the steps in between.
 
     Attributes:
         kind: One of the steps in `deferred`.
@@ -57,6 +57,11 @@ class Step:
     @property
     def is_overwritten(self) -> bool:
         return private_api.version_of(self.result) > 0
+
+    @property
+    def keeps_source(self) -> bool:
+        """Whether the tensor that it starts from was not written to afterwards."""
+        return _circumstances(self.source)[-1] == self.circumstances[-1]
 
 
 @dataclass
@@ -168,8 +173,9 @@ class _Double:
                 value.record.seen_by.add(path)
         # Experts are not run, since they may fetch kernels. They can't be fused with anything.
         if layers.kind_of(module) is None:
+            forward = type(module).forward
             try:
-                return type(module).forward(self, *args, **kwargs)
+                return (rotary.with_fused_rotary(forward) or forward)(self, *args, **kwargs)
             except Exception:  # Such as a shape that depends on values, which meta tensors lack.
                 recording.failed.add(path)
         first, *_ = [computed(value) for value in inputs]

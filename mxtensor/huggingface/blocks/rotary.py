@@ -2,7 +2,7 @@
 
 import dis
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
 
@@ -11,45 +11,21 @@ from torch import Tensor
 
 from mxtensor import private_api
 from mxtensor.huggingface.blocks import formulas
+from mxtensor.huggingface.blocks.deferred import (
+    NORM,
+    ROTATION,
+    TRANSPOSED,
+    Deferred,
+    computed,
+    is_pending,
+)
+from mxtensor.huggingface.blocks.rotation import RotatedNorm, rotate
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
-from mxtensor.quant_kernels.fused import operators as fused_operators
 from mxtensor.quant_kernels.fused import reference
-from mxtensor.training.linear.node import Forward, run_node
 
 _STOCK_NAME = "apply_rotary_pos_emb"
 _OUR_NAME = "_mx_apply_rotary_pos_emb"
 _OPERATORS = formulas.ARITHMETIC | {"unsqueeze", "slice", "split", "cat"}
-
-
-class _Rotation(NamedTuple):
-    """The `Program` that rotates q and k, `[batch, heads, tokens, size]`, by cos and sin."""
-
-    keeps_dtype: bool
-
-    @property
-    def key(self) -> Hashable:
-        return _Rotation, self.keeps_dtype
-
-    def forward(self, tensors: list[Tensor]) -> Forward:
-        q, k, cos, sin = tensors
-        new_q, new_k = _rotated(q, k, cos, sin, transposed=False)
-        if self.keeps_dtype:
-            new_q, new_k = new_q.to(q.dtype), new_k.to(k.dtype)
-        return Forward((new_q, new_k), saved=(cos, sin))
-
-    def backward(self, saved: tuple[Tensor, Tensor], grads: list[Tensor]) -> list[Tensor | None]:
-        (q_grad, k_grad), (cos, sin) = grads, saved
-        return [*_rotated(q_grad, k_grad, cos, sin, transposed=True), None, None]
-
-
-def _rotated(
-    q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, *, transposed: bool
-) -> tuple[Tensor, Tensor]:
-    """`rotate_pair`, with heads before tokens. Inside a plan, the transposes cost nothing."""
-    q, k = q.transpose(1, 2), k.transpose(1, 2)
-    q, k = fused_operators.rotate_pair(q, k, cos, sin, transposed=transposed)
-    # Detached, because autograd treats a view made inside a Function as read-only.
-    return q.transpose(1, 2).detach(), k.transpose(1, 2).detach()
 
 
 class _Verdict(NamedTuple):
@@ -71,7 +47,6 @@ class _Rotary:
         self.names = names
         self.stock = names[_STOCK_NAME]
         self.verdict = _verify(self.stock)
-        self.rotation = _Rotation(keeps_dtype=self.verdict is not None and self.verdict.keeps_dtype)
         # Any of the globals that it uses, such as `rotate_half`, could be patched later.
         # The `kernels` package hides its code in a module, so then any function may be one.
         functions = [name for name, value in names.items() if isinstance(value, FunctionType)]
@@ -79,26 +54,73 @@ class _Rotary:
         self.checked = {name: names[name] for name in (_STOCK_NAME, *used) if name in names}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        verdict = self.verdict
         is_unchanged = self.checked.items() <= self.names.items()
-        if kwargs or len(args) != 4 or not is_unchanged or not self._kernel_takes(*args):
-            return self.names[_STOCK_NAME](*args, **kwargs)
-        needs_grad = torch.is_grad_enabled() and (args[0].requires_grad or args[1].requires_grad)
-        return run_node(self.rotation, list(args), needs_grad=needs_grad)
+        if verdict is None or kwargs or len(args) != 4 or not is_unchanged:
+            return self._stock(*args, **kwargs)
+        q, k, cos, sin = args
+        if isinstance(q, Deferred) and isinstance(k, Deferred):
+            return self._after_norms(verdict, q, k, cos, sin)
+        if type(q) is type(k) is Tensor and _kernel_takes(verdict, q, q.shape, k.shape, cos, sin):
+            return rotate(q, k, cos, sin, (), keeps_dtype=verdict.keeps_dtype)
+        return self._stock(*args)
 
-    def _kernel_takes(self, q: Any, k: Any, cos: Any, sin: Any) -> bool:
-        if self.verdict is None or not type(q) is type(k) is type(cos) is type(sin) is Tensor:
-            return False
-        if (q.ndim, k.ndim, cos.ndim) != (4, 4, 3) or cos.requires_grad or sin.requires_grad:
-            return False
-        batch, _, tokens, size = q.shape
-        tables, positions, rotary_size = cos.shape
-        heads_agree = k.shape == (batch, k.shape[1], tokens, size) and q.dtype in FLOAT_DTYPES
-        tables_agree = sin.shape == cos.shape and sin.dtype == cos.dtype and cos.device == q.device
-        covers_tokens = tables in (1, batch) and positions == tokens
-        covers_head = rotary_size == size or (self.verdict.is_partial and 0 < rotary_size < size)
-        return (
-            heads_agree and tables_agree and covers_tokens and covers_head and not rotary_size % 2
-        )
+    def _after_norms(self, verdict: _Verdict, q: Deferred, k: Deferred, cos: Any, sin: Any) -> Any:
+        """Rotate in one node with the norms. It spares the host two nodes in each pass."""
+        query, key = _pending_norm(q), _pending_norm(k)
+        if query and key and _kernel_takes(verdict, query.x, query.shape, key.shape, cos, sin):
+            norms = query.norm, key.norm
+            return rotate(query.x, key.x, cos, sin, norms, keeps_dtype=verdict.keeps_dtype)
+        # As a step, by which the probe learns where the norms' results go.
+        return q.then(ROTATION, lambda q, k: self._stock(q, k, cos, sin), k).compute()
+
+    def _stock(self, *args: Any, **kwargs: Any) -> Any:
+        keywords = {name: computed(value) for name, value in kwargs.items()}
+        return self.names[_STOCK_NAME](*map(computed, args), **keywords)
+
+
+class _PendingNorm(NamedTuple):
+    """A norm that has not run, its input, and the shape in which its result is to be rotated."""
+
+    norm: RotatedNorm
+    x: Tensor
+    shape: tuple[int, ...]
+
+
+def _pending_norm(heads: Deferred) -> _PendingNorm | None:
+    is_transposed = is_pending(heads, TRANSPOSED)
+    if is_transposed:
+        (heads,) = heads.operands
+    if not (is_pending(heads, NORM) and type(heads.function) is RotatedNorm):
+        return None
+    (x,) = heads.operands
+    if not is_transposed:
+        return _PendingNorm(heads.function, x, x.shape)
+    batch, tokens, count, size = x.shape
+    norm = RotatedNorm(heads.function.operation, heads.function.name, is_transposed=True)
+    return _PendingNorm(norm, x, (batch, count, tokens, size))
+
+
+def _kernel_takes(
+    verdict: _Verdict,
+    q: Tensor,
+    q_shape: tuple[int, ...],
+    k_shape: tuple[int, ...],
+    cos: Any,
+    sin: Any,
+) -> bool:
+    """Whether the kernel rotates heads of these shapes, with the dtype and device of `q`."""
+    if not type(cos) is type(sin) is Tensor or cos.requires_grad or sin.requires_grad:
+        return False
+    if (len(q_shape), len(k_shape), cos.ndim) != (4, 4, 3):
+        return False
+    batch, _, tokens, size = q_shape
+    tables, positions, rotary_size = cos.shape
+    heads_agree = k_shape == (batch, k_shape[1], tokens, size) and q.dtype in FLOAT_DTYPES
+    tables_agree = sin.shape == cos.shape and sin.dtype == cos.dtype and cos.device == q.device
+    covers_tokens = tables in (1, batch) and positions == tokens
+    covers_head = rotary_size == size or (verdict.is_partial and 0 < rotary_size < size)
+    return heads_agree and tables_agree and covers_tokens and covers_head and not rotary_size % 2
 
 
 def _verify(stock: Callable[..., Any]) -> _Verdict | None:

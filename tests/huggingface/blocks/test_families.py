@@ -202,6 +202,75 @@ def test_an_mlp_that_computes_something_else(forward):
     check_against_stock(model)
 
 
+def apply_rotary_pos_emb(q, k, cos, sin):
+    """Under the name by which `attention_with` finds it, as in a modeling file."""
+    cos, sin = cos.unsqueeze(1), sin.unsqueeze(1)
+    return q * cos + llama.rotate_half(q) * sin, k * cos + llama.rotate_half(k) * sin
+
+
+def attention_with(normalize):
+    """Qwen3's attention, in which `normalize` leads from projected to unrotated q and k."""
+
+    def forward(self, hidden_states, position_embeddings, **kwargs):
+        shape = *hidden_states.shape[:2], -1, self.head_dim
+        q, k, v = (p(hidden_states).view(shape) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = normalize(self, q, k)
+        cos, sin = position_embeddings
+        q, k = apply_rotary_pos_emb(q, k, cos, sin)
+        out = nn.functional.scaled_dot_product_attention(q, k, v.transpose(1, 2), enable_gqa=True)
+        return self.o_proj(out.transpose(1, 2).flatten(2)), None
+
+    return forward
+
+
+def normalized(self, q, k):
+    return self.q_norm(q).transpose(1, 2), self.k_norm(k.transpose(1, 2))
+
+
+def overwriting_an_input(self, q, k):
+    k = k * 1
+    with torch.no_grad():
+        heads = normalized(self, q, k)
+        k.add_(1)
+    return heads[0] + q.transpose(1, 2), heads[1]
+
+
+def asking_for_types(self, q, k):
+    q, k = normalized(self, q, k)
+    return (q, k) if isinstance(k, torch.Tensor) else (q, -k)
+
+
+def scaling_long_inputs(self, q, k):
+    is_long = q.shape[1] > 16
+    q, k = normalized(self, q, k)
+    return q * 2 if is_long else q, k
+
+
+@pytest.mark.parametrize(
+    ("normalize", "deferred"),
+    [
+        (normalized, ["q_norm", "k_norm"]),
+        (lambda self, q, k: normalized(self, q, k.detach()), ["q_norm", "k_norm"]),
+        (scaling_long_inputs, ["q_norm", "k_norm"]),
+        (asking_for_types, []),
+        (overwriting_an_input, []),
+        (torch.no_grad()(normalized), []),
+    ],
+)
+def test_norms_of_heads_wait_for_the_rotation_only_if_nothing_can_tell(normalize, deferred):
+    model = small("Qwen3")
+    attention = model.model.layers[0].self_attn
+    attention.__class__ = variant(type(attention), attention_with(normalize))
+    fused = mx.convert_to_mx(copy.deepcopy(model), UNQUANTIZED)
+    chains = fused.model.layers[0]._mx_fusion.layout.chains
+    assert [chain.norm.name for chain in chains if chain.is_rotated] == deferred
+    for got, want in zip(step(fused), step(model), strict=True):
+        if want is None:  # A layer that is joined with others gets zeros instead.
+            assert got is None or not got.any()
+        else:
+            assert worst_error([got], [want]) < 1e-4
+
+
 @pytest.mark.parametrize("activation", ["quick_gelu", "gelu_10", "relu2", "relu6", "leaky_relu"])
 def test_an_activation_that_no_kernel_has_is_left_unfused(activation):
     assert "down_proj" not in fused_names(

@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 from expecttest import assert_expected_inline
-from transformers import LlamaConfig, LlamaModel
+from transformers import AutoConfig, AutoModel
 
 import mxtensor as mx
 from tests.training.linear.test_plans import described
@@ -17,9 +17,11 @@ from tests.training.linear.test_plans import described
 WIDTH = 2048
 
 
-def converted_llama():
+def converted_llama(family="llama"):
     """Llama-3.2-1B's sizes, which decide the kernels. No kernel runs, so any values will do."""
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        family,
+        head_dim=64,
         hidden_size=WIDTH,
         intermediate_size=4 * WIDTH,
         num_attention_heads=32,
@@ -28,7 +30,7 @@ def converted_llama():
         vocab_size=8,
     )
     with torch.device("meta"):
-        model = LlamaModel(config).bfloat16()
+        model = AutoModel.from_config(config).bfloat16()
     return mx.convert_to_mx(model.to_empty(device="cpu"))
 
 
@@ -70,6 +72,17 @@ def test_a_fused_blocks_step(stubbed_gpu):
 61 allocations""",
     )
     assert frames <= 290
+
+
+@pytest.mark.parametrize(("family", "most_frames"), [("qwen3", 340), ("gemma3_text", 410)])
+def test_the_norms_of_q_and_k_share_the_rotations_node(family, most_frames, stubbed_gpu):
+    step = block_step(converted_llama(family))
+    step()
+    launches, _, frames = stubbed_gpu.count(step)
+    # Attention's input, the rotation, attention's output, the MLP, and Gemma's two other norms.
+    assert frames["run_node"] == (4 if family == "qwen3" else 6)
+    assert launches.count("rotate_kernel") == 2
+    assert sum(frames.values()) <= most_frames
 
 
 def test_a_fused_blocks_step_with_lora(stubbed_gpu):
