@@ -13,7 +13,7 @@ from torch import nn
 from mxtensor import private_api
 from mxtensor.training import layers, swap
 from mxtensor.training.choice import FilterFn, checked_globs, choose_layers, first_match
-from mxtensor.training.coverage import warn_about_left, warn_about_unmatched
+from mxtensor.training.coverage import warn_about_idle_globs, warn_about_left
 from mxtensor.training.layers import check_model, state_of
 from mxtensor.training.parallel import fsdp_layers
 from mxtensor.training.recipes import Recipe, as_recipe
@@ -103,7 +103,7 @@ def convert_to_mx(
         if first_match([name], skip) is not None and not layers.is_packed(module)
     }
     _check_revertible(model, lambda module: module in skipped)
-    warn_about_unmatched(model, [*(glob for glob in by_glob if glob != "*"), *skip])
+    warn_about_idle_globs(model, list(by_glob), skip)
     if not any(isinstance(choice.outcome, Recipe) for choice in choices):
         warnings.warn("convert_to_mx converted no layer; explain(model) says why", stacklevel=2)
     else:

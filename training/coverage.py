@@ -37,16 +37,29 @@ class Left(NamedTuple):
     elements: int
 
 
-def warn_about_unmatched(model: nn.Module, patterns: list[str], *, stacklevel: int = 3) -> None:
-    """Warn about each glob that names no module with a weight matrix, which is probably a typo."""
+def warn_about_idle_globs(
+    model: nn.Module, ordered: list[str], skip: list[str], *, stacklevel: int = 3
+) -> None:
+    """Warn about each glob that has no effect, which is probably a typo or a wrong order.
+
+    Args:
+        model: The model whose modules they name.
+        ordered: The keys of a dict of recipes or formats, of which the first match wins.
+        skip: The globs of the layers to leave out.
+        stacklevel: As for `warnings.warn`.
+    """
     names = [
         name
         for name, module in model.named_modules(remove_duplicate=False)
         if layers.kind_of(module) or any(True for _ in _matmul_weights(module))
     ]
-    for pattern in patterns:
+    winners = {first_match([name], ordered) for name in names}
+    for pattern in (*(glob for glob in ordered if glob != "*"), *skip):
         if first_match(names, [pattern]) is None:
             warnings.warn(f"{pattern!r} matches the name of no linear layer", stacklevel=stacklevel)
+        elif pattern not in winners and pattern not in skip:
+            message = f"{pattern!r} has no effect: earlier globs match all its layers. Put it first"
+            warnings.warn(message, stacklevel=stacklevel)
 
 
 def warn_about_left(

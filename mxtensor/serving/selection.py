@@ -26,7 +26,7 @@ from mxtensor.training.choice import (
 from mxtensor.training.convert import (
     LEFT_BECAUSE,
 )
-from mxtensor.training.coverage import warn_about_left, warn_about_unmatched
+from mxtensor.training.coverage import warn_about_idle_globs, warn_about_left
 from mxtensor.training.layers import check_model
 from mxtensor.training.recipes import Cast, Recipe
 from mxtensor.training.scale_sharing import batches_of
@@ -48,8 +48,7 @@ def choose_batches(
     }
     recipes = {glob: Recipe(input=cast, weight=cast, grad=cast) for glob, cast in casts.items()}
     choices = list(choose_layers(model, recipes, filter_fn, globs, packs=True))
-    named = [*globs, *(glob for glob in packings if glob != "*")]
-    warn_about_unmatched(model, named, stacklevel=4)
+    warn_about_idle_globs(model, list(packings), globs, stacklevel=4)
     reasons = _reasons_to_leave(model, choices)
     for module, reason in reasons.items():
         if reason:

@@ -15,7 +15,8 @@ aten = torch.ops.aten
 NO_POINTER = (
     "a quantized tensor, or a view of one, has no data pointer, so code outside PyTorch's "
     "operators can't read or write it; pass a plain copy, such as its dequantize(), and unpack a "
-    "model with convert_from_mx before sharding it"
+    "model with convert_from_mx before sharding it. If you packed only one module of a model, "
+    "save the model with mxtensor.save, not with save_pretrained"
 )
 
 # These update running statistics, though their schemas don't say so.

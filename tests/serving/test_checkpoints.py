@@ -271,6 +271,15 @@ def test_save_pretrained_repeats_no_names_in_its_shards(tmp_path):
             assert "proj" not in json.dumps(file.metadata())
 
 
+def test_save_pretrained_points_to_save_if_only_a_module_was_packed(tmp_path):
+    model = small("llama")
+    mx.quantize_weights(model.model.layers[0], "mxfp4")
+    with pytest.raises(RuntimeError, match=r"only one module of a model, .* mxtensor\.save"):
+        model.save_pretrained(tmp_path / "refused")
+    mx.save(model, tmp_path / "saved")
+    assert_same_model(AutoModelForCausalLM.from_pretrained(tmp_path / "saved"), model)
+
+
 def test_odd_buffers_are_saved_and_loaded(tmp_path):
     def with_buffers():
         layer, table = nn.Linear(64, 32), torch.randn(8)

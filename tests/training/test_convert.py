@@ -110,6 +110,19 @@ def test_a_choice_of_nothing_and_a_glob_that_matches_nothing_warn():
         mx.convert_to_mx(mlp(), skip=["lm_haed"])
 
 
+@pytest.mark.parametrize("change", [mx.convert_to_mx, mx.quantize_weights])
+def test_a_glob_that_earlier_ones_hide_warns(change, recwarn):
+    def model():
+        return nn.ModuleDict({"up": nn.Linear(64, 64), "down": nn.Linear(64, 64)})
+
+    change(model(), {"down": "mxfp4", "*": "mxfp8"})
+    change(model(), {"down": "mxfp4", "up": "mxfp4", "*": "mxfp8"})
+    assert not recwarn
+    with pytest.warns(UserWarning, match="'down' has no effect") as caught:
+        change(model(), {"*": "mxfp8", "down": "mxfp4"})
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
