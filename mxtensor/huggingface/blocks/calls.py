@@ -21,7 +21,7 @@ from mxtensor.huggingface.blocks.deferred import (
 )
 from mxtensor.huggingface.blocks.layout import Chain, Layout, Member, Verified
 from mxtensor.huggingface.blocks.overlay import Overlay, Replacement
-from mxtensor.huggingface.blocks.rotation import RotatedNorm
+from mxtensor.huggingface.blocks.rotation import NormOfHeads
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
 from mxtensor.training.fuser import stock
 from mxtensor.training.fuser.operation import Operation
@@ -159,13 +159,13 @@ class _Norm:
         return Deferred(NORM, self.module, x) if self._kernel_takes(x) else self.module(x)
 
     def run(self, x: Any, is_rotated: bool) -> Any:
-        """The norm's result. That of q or k is deferred until they are rotated."""
+        """The norm's result. If it `is_rotated`, that is deferred until the rotation."""
         x = computed(x)
         if not self._kernel_takes(x):
             return self.module(x)
         if x.ndim != 4 or torch.compiler.is_compiling():
             return stock.run_stock([self.operation()], [self.member.path], x)[0]
-        norm = RotatedNorm(self.operation(of_heads=True), self.member.path)
+        norm = NormOfHeads(self.operation(of_heads=True), self.member.path)
         return Deferred(NORM, norm, x) if is_rotated else norm(x)
 
     def operation(self, *, of_heads: bool = False) -> stock.StockNorm:

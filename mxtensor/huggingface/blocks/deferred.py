@@ -30,11 +30,14 @@ class Deferred:
         self.step = step
         self.function = function
         self.operands = operands
+        self.is_grad_enabled = torch.is_grad_enabled()
         self.result: Tensor | None = None
 
     def compute(self) -> Tensor:
         if self.result is None:
-            self.result = self.function(*[computed(operand) for operand in self.operands])
+            # The first reader may be a statistic under `no_grad`, and a later one need gradients.
+            with torch.set_grad_enabled(self.is_grad_enabled):
+                self.result = self.function(*[computed(operand) for operand in self.operands])
         return self.result
 
     def then(self, step: str, function: Callable[..., Any], *others: "Deferred") -> "Deferred":

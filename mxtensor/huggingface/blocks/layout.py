@@ -149,11 +149,14 @@ def _layout(block: nn.Module, cls: Any, recording: Recording) -> Layout | str:
         eager_forward = (path and rotary.with_fused_rotary(forward)) or forward
         methods = tuple(sorted(recording.methods[path]))
         containers.append(Container(path, parent, name, own_class, forward, eager_forward, methods))
-    rotating = {c.path for c in containers if c.eager_forward is not c.forward}
+    rotating = {c.path: c.forward for c in containers if c.eager_forward is not c.forward}
     # The norms of q and k hold the joined output anyway, so a copy of v would free nothing.
     normalizing = {chain.norm.parent for chain in chains if chain.norm and not chain.linears}
+    always_rotating = {path for path, forward in rotating.items() if rotary.always_rotates(forward)}
     for index, chain in enumerate(chains):
-        if len(chain.linears) == 3 and chain.linears[-1].parent in rotating - normalizing:
+        if chain.is_rotated and chain.members[0].parent not in always_rotating:
+            chains[index] = chain._replace(is_rotated=False)
+        if len(chain.linears) == 3 and chain.linears[-1].parent in rotating.keys() - normalizing:
             chains[index] = chain._replace(copies_last=True)
     return Layout(tuple(containers), tuple(chains))
 

@@ -61,7 +61,9 @@ class Step:
     @property
     def keeps_source(self) -> bool:
         """Whether the tensor that it starts from was not written to afterwards."""
-        return _circumstances(self.source)[-1] == self.circumstances[-1]
+        *_, version_then = self.circumstances
+        *_, version_now = _circumstances(self.source)
+        return version_now == version_then
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import inspect
 from collections.abc import Callable
 from types import CellType, FunctionType
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from mxtensor.huggingface.blocks.deferred import (
     computed,
     is_pending,
 )
-from mxtensor.huggingface.blocks.rotation import RotatedNorm, rotate
+from mxtensor.huggingface.blocks.rotation import NormOfHeads, rotate
 from mxtensor.quant_kernels.formats.table import FLOAT_DTYPES
 from mxtensor.quant_kernels.fused import reference
 
@@ -61,6 +62,7 @@ class _Rotary:
         q, k, cos, sin = args
         if isinstance(q, Deferred) and isinstance(k, Deferred):
             return self._after_norms(verdict, q, k, cos, sin)
+        q, k = computed(q), computed(k)
         if type(q) is type(k) is Tensor and _kernel_takes(verdict, q, q.shape, k.shape, cos, sin):
             return rotate(q, k, cos, sin, (), keeps_dtype=verdict.keeps_dtype)
         return self._stock(*args)
@@ -71,7 +73,7 @@ class _Rotary:
         if query and key and _kernel_takes(verdict, query.x, query.shape, key.shape, cos, sin):
             norms = query.norm, key.norm
             return rotate(query.x, key.x, cos, sin, norms, keeps_dtype=verdict.keeps_dtype)
-        # As a step, by which the probe learns where the norms' results go.
+        # Run them apart. As a step, since that shows the probe where the norms' results go.
         return q.then(ROTATION, lambda q, k: self._stock(q, k, cos, sin), k).compute()
 
     def _stock(self, *args: Any, **kwargs: Any) -> Any:
@@ -82,7 +84,7 @@ class _Rotary:
 class _PendingNorm(NamedTuple):
     """A norm that has not run, its input, and the shape in which its result is to be rotated."""
 
-    norm: RotatedNorm
+    norm: NormOfHeads
     x: Tensor
     shape: tuple[int, ...]
 
@@ -91,13 +93,13 @@ def _pending_norm(heads: Deferred) -> _PendingNorm | None:
     is_transposed = is_pending(heads, TRANSPOSED)
     if is_transposed:
         (heads,) = heads.operands
-    if not (is_pending(heads, NORM) and type(heads.function) is RotatedNorm):
+    if not (is_pending(heads, NORM) and type(heads.function) is NormOfHeads):
         return None
     (x,) = heads.operands
     if not is_transposed:
         return _PendingNorm(heads.function, x, x.shape)
     batch, tokens, count, size = x.shape
-    norm = RotatedNorm(heads.function.operation, heads.function.name, is_transposed=True)
+    norm = NormOfHeads(heads.function.operation, heads.function.name, is_transposed=True)
     return _PendingNorm(norm, x, (batch, count, tokens, size))
 
 
@@ -178,6 +180,19 @@ def with_fused_rotary(forward: Any) -> Callable[..., Any] | None:
     copy = FunctionType(code, forward.__globals__, forward.__name__, forward.__defaults__, closure)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy
+
+
+def always_rotates(forward: Callable[..., Any]) -> bool:
+    """Whether an attention's `forward` reaches its rotary embedding without a branch.
+
+    Some models skip the rotation in certain layers, which one probe would not show.
+    """
+    for instruction in dis.get_instructions(inspect.unwrap(forward)):
+        if instruction.argval == _STOCK_NAME:
+            return True
+        if instruction.opcode in dis.hasjrel:
+            return False
+    return False
 
 
 def _holds(cell: CellType, value: object) -> bool:

@@ -1,6 +1,6 @@
 """The autograd node that rotates q and k, after the norms of their heads if they have any."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ from mxtensor.training.linear.node import Forward, gradient_needs, run_node
 
 
 @dataclass(slots=True)
-class RotatedNorm:
+class NormOfHeads:
     """The norm of q or k, as the function of a `Deferred`. A call runs it by itself.
 
     Attributes:
@@ -29,14 +29,14 @@ class RotatedNorm:
     def __call__(self, x: Tensor) -> Tensor:
         return stock.run_stock([self.operation], [self.name], x)[0]
 
-    def forward(self, x: Tensor, parameters: list[Tensor]) -> tuple[Tensor, Any]:
-        """Its result, and what `backward` needs. It takes its own from the list's start."""
+    def forward_in_node(self, x: Tensor, parameters: Iterator[Tensor]) -> tuple[Tensor, Any]:
+        """Its result, and what its backward needs. Its own parameters come next in `parameters`."""
         ctx = self._context()
-        ctx.parameters = {name: parameters.pop(0) for name in self.operation._op_parameters()}
+        ctx.parameters = {name: next(parameters) for name in self.operation._op_parameters()}
         y = self.operation.op_forward(ctx, x)
         return self._arranged(y), (ctx.saved, y.dtype)
 
-    def backward(self, saved: Any, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
+    def backward_in_node(self, saved: Any, grad: Tensor) -> tuple[Tensor, list[Tensor]]:
         """The gradient of its input, and those of its parameters."""
         ctx = self._context()
         ctx.saved, dtype = saved
@@ -44,6 +44,7 @@ class RotatedNorm:
         return x_grad, list(ctx.grads.values())
 
     def _context(self) -> Context:
+        # A norm's backward finds all its gradients, needed or not.
         return Context(self.operation, self.name, needs_input_grad=True, needs=())
 
     def _arranged(self, heads: Tensor) -> Tensor:
@@ -54,15 +55,16 @@ class _Rotation(NamedTuple):
     """The node's `Program`. Its inputs are q, k, cos, sin and then the norms' parameters."""
 
     key: Hashable
-    norms: tuple[RotatedNorm, ...]
+    norms: tuple[NormOfHeads, ...]
     keeps_dtype: bool
 
     def forward(self, tensors: list[Tensor]) -> Forward:
-        q, k, cos, sin, *parameters = tensors
+        q, k, cos, sin = tensors[:4]
         norms_saved = []
         if self.norms:
-            q, q_saved = self.norms[0].forward(q, parameters)
-            k, k_saved = self.norms[1].forward(k, parameters)
+            parameters = iter(tensors[4:])
+            q, q_saved = self.norms[0].forward_in_node(q, parameters)
+            k, k_saved = self.norms[1].forward_in_node(k, parameters)
             norms_saved = [q_saved, k_saved]
         new_q, new_k = _rotated(q, k, cos, sin, transposed=False)
         if self.keeps_dtype:
@@ -74,8 +76,8 @@ class _Rotation(NamedTuple):
         q_grad, k_grad = _rotated(q_grad, k_grad, cos, sin, transposed=True)
         if not self.norms:
             return [q_grad, k_grad, None, None]
-        q_grad, q_parameter_grads = self.norms[0].backward(norms_saved[0], q_grad)
-        k_grad, k_parameter_grads = self.norms[1].backward(norms_saved[1], k_grad)
+        q_grad, q_parameter_grads = self.norms[0].backward_in_node(norms_saved[0], q_grad)
+        k_grad, k_parameter_grads = self.norms[1].backward_in_node(norms_saved[1], k_grad)
         return [q_grad, k_grad, None, None, *q_parameter_grads, *k_parameter_grads]
 
 
@@ -84,7 +86,7 @@ def rotate(
     k: Tensor,
     cos: Tensor,
     sin: Tensor,
-    norms: tuple[RotatedNorm, ...],
+    norms: tuple[NormOfHeads, ...],
     *,
     keeps_dtype: bool,
 ) -> tuple[Tensor, ...]:
@@ -95,7 +97,7 @@ def rotate(
         k: Likewise, the keys.
         cos: `[batch or 1, tokens, an even number up to size]`. It gets no gradient.
         sin: The same.
-        norms: None at all, or that of q and that of k.
+        norms: Empty, or q's norm and k's.
         keeps_dtype: Whether the results keep the heads' dtypes, even if the tables' is wider.
     """
     tensors = [q, k, cos, sin]

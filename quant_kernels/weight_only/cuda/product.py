@@ -64,6 +64,8 @@ def joined_product(
     for weight, bias in zip(weights, biases, strict=True):
         codes_places.append((len(tensors), (weight.rows, weight.codes.shape[1])))
         block_scales, row_scales = _scales_of(weight)
+        if block_scales is not None and isinstance(tiling, ManyTokens):
+            block_scales = _in_whole_words(block_scales)
         # Ask every weight: one with a single row has a single scale either way.
         has_scale_for_each_row |= row_scales is not None and len(row_scales) > 1
         tensors += _aligned(weight.codes), block_scales, row_scales, _contiguous(bias)
@@ -124,13 +126,13 @@ def _scales_of(weight: Packed) -> tuple[Tensor | None, Tensor | None]:
     """The scales that multiply a weight's blocks, and those that multiply its rows' sums."""
     if weight.scheme.block[1] == WHOLE:
         return None, weight.scales.contiguous()
-    return _in_whole_words(weight.scales), _contiguous(weight.tensor_scale)
+    return _aligned(weight.scales), _contiguous(weight.tensor_scale)
 
 
 def _in_whole_words(scales: Tensor) -> Tensor:
     """The scales, padded if `many_tokens.cu`, which loads four at once, would pass their end."""
     padding = -scales.nbytes % 4
-    return F.pad(scales.flatten(), (0, padding)) if padding else _aligned(scales)
+    return F.pad(scales.flatten(), (0, padding)) if padding else scales
 
 
 def _contiguous(tensor: Tensor | None) -> Tensor | None:

@@ -175,6 +175,10 @@ MLPS = {
         self.act_fn(self.gate_proj(x)) * (self.up_proj(x) if x.shape[1] < 16 else self.gate_proj(x))
         + (0 if x.shape[1] < 16 else self.up_proj(x))
     ),
+    "a statistic of long inputs": lambda self, x: (
+        (torch.no_grad()(torch.amax)(x) if x.shape[1] > 16 else 1)
+        * self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x))
+    ),
     "reads its input": lambda self, x: (
         self.down_proj(self.act_fn(self.gate_proj(x)) * self.up_proj(x)) + x
     ),
@@ -269,6 +273,32 @@ def test_norms_of_heads_wait_for_the_rotation_only_if_nothing_can_tell(normalize
             assert got is None or not got.any()
         else:
             assert worst_error([got], [want]) < 1e-4
+
+
+def test_an_attention_that_may_skip_its_rotation_gives_its_cache_tensors():
+    def forward(self, hidden_states, position_embeddings, **kwargs):
+        shape = *hidden_states.shape[:2], -1, self.head_dim
+        q, k, v = (p(hidden_states).view(shape) for p in (self.q_proj, self.k_proj, self.v_proj))
+        q, k = normalized(self, q, k)
+        if hidden_states.shape[1] < 16:
+            q, k = apply_rotary_pos_emb(q, k, *position_embeddings)
+        types.append(type(k))
+        out = nn.functional.scaled_dot_product_attention(q, k, v.transpose(1, 2), enable_gqa=True)
+        return self.o_proj(out.transpose(1, 2).flatten(2)), None
+
+    model, types = small("Qwen3"), []
+    attention = model.model.layers[0].self_attn
+    attention.__class__ = variant(type(attention), forward)
+    check_against_stock(model)
+    assert set(types) == {torch.Tensor}
+
+
+def test_a_hook_on_one_norm_of_heads_leaves_the_rotary_kernel():
+    model = mx.convert_to_mx(small("Qwen3"))
+    model.model.layers[0].self_attn.q_norm.register_forward_hook(lambda *_: None)
+    with mx.trace() as log:
+        step(model)
+    assert [event.op for event in log.events].count("rotate_pair") == 2
 
 
 @pytest.mark.parametrize("activation", ["quick_gelu", "gelu_10", "relu2", "relu6", "leaky_relu"])

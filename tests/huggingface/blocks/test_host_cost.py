@@ -17,7 +17,7 @@ from tests.training.linear.test_plans import described
 WIDTH = 2048
 
 
-def converted_llama(family="llama"):
+def converted_model(family="llama"):
     """Llama-3.2-1B's sizes, which decide the kernels. No kernel runs, so any values will do."""
     config = AutoConfig.for_model(
         family,
@@ -56,7 +56,7 @@ def cost(card, step):
 
 
 def test_a_fused_blocks_step(stubbed_gpu):
-    counts, frames = cost(stubbed_gpu, block_step(converted_llama()))
+    counts, frames = cost(stubbed_gpu, block_step(converted_model()))
     assert_expected_inline(
         counts,
         """\
@@ -76,7 +76,7 @@ def test_a_fused_blocks_step(stubbed_gpu):
 
 @pytest.mark.parametrize(("family", "most_frames"), [("qwen3", 340), ("gemma3_text", 410)])
 def test_the_norms_of_q_and_k_share_the_rotations_node(family, most_frames, stubbed_gpu):
-    step = block_step(converted_llama(family))
+    step = block_step(converted_model(family))
     step()
     launches, _, frames = stubbed_gpu.count(step)
     # Attention's input, the rotation, attention's output, the MLP, and Gemma's two other norms.
@@ -86,7 +86,7 @@ def test_the_norms_of_q_and_k_share_the_rotations_node(family, most_frames, stub
 
 
 def test_a_fused_blocks_step_with_lora(stubbed_gpu):
-    model = converted_llama()
+    model = converted_model()
     peft.inject_adapter_in_model(peft.LoraConfig(target_modules="all-linear"), model)
     counts, frames = cost(stubbed_gpu, block_step(model))
     assert_expected_inline(
@@ -108,7 +108,7 @@ def test_a_fused_blocks_step_with_lora(stubbed_gpu):
 
 @pytest.mark.parametrize("tokens", [256, 131])
 def test_its_plans_launch_what_the_code_would(tokens, stubbed_gpu):
-    model = converted_llama()
+    model = converted_model()
     block_step(model)()
     step = block_step(model, tokens)
     step()

@@ -17,7 +17,7 @@ import mxtensor as mx
 from mxtensor import private_api
 from mxtensor.quant_kernels.runtime.plans import cache, graphed, replay, zeros
 from tests.huggingface.blocks import models
-from tests.huggingface.blocks.test_host_cost import block_step, converted_llama
+from tests.huggingface.blocks.test_host_cost import block_step, converted_model
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def test_a_plan_that_needs_much_scratch_memory_stays_as_it_is(uncaptured, monkey
 
 
 def test_a_fused_block_hands_over_all_but_its_rotation(stubbed_gpu, uncaptured):
-    step = block_step(converted_llama(), tokens=32)
+    step = block_step(converted_model(), tokens=32)
     step()
     before, allocations, _ = stubbed_gpu.count(step)
     for _ in range(5):
