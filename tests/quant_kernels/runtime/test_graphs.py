@@ -87,15 +87,16 @@ def test_a_plan_that_needs_much_scratch_memory_stays_as_it_is(uncaptured, monkey
     assert not uncaptured
 
 
-def test_a_fused_block_hands_over_all_but_its_rotation(stubbed_gpu, uncaptured):
-    step = block_step(converted_model(), tokens=32)
+@pytest.mark.parametrize(("family", "graphs"), [("llama", 6), ("qwen3", 8)])
+def test_a_fused_block_hands_over_all_but_a_lone_rotation(family, graphs, stubbed_gpu, uncaptured):
+    step = block_step(converted_model(family), tokens=32)
     step()
     before, allocations, _ = stubbed_gpu.count(step)
     for _ in range(5):
         stubbed_gpu.count(step)
     uncaptured.clear()
     after, fewer_allocations, _ = stubbed_gpu.count(step)
-    assert (after, len(uncaptured)) == (before, 6)
+    assert (after, len(uncaptured)) == (before, graphs)
     assert fewer_allocations < 0.6 * allocations
 
 
