@@ -260,6 +260,7 @@ def with_checkpointing(model):
 
 SETUPS = {
     "Llama": ("Llama", lambda model: mx.convert_to_mx(model.bfloat16())),
+    "Qwen3": ("Qwen3", lambda model: mx.convert_to_mx(model.bfloat16())),
     "ViT": ("ViT", lambda model: mx.convert_to_mx(model.bfloat16())),
     "unfused": ("Qwen3", lambda model: mx.convert_to_mx(model.bfloat16(), fuse=False)),
     "fp32, checkpointed": ("Llama", with_checkpointing),
