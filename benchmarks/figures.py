@@ -147,7 +147,7 @@ def _perplexity(rows: list[Row]) -> str:
     return "\n\n".join(parts)
 
 
-_PACKED = "mxfp8", "mxfp4", "nvfp4", "W8A8", "W4A8"
+_PACKED = "mxfp8", "mxfp4", "nvfp4", "float8_rowwise", "float8_blockwise", "W8A8", "W4A8"
 
 
 def _main_layer(rows: list[Row]) -> str:
