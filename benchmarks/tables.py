@@ -12,12 +12,8 @@ def markdown(header: Sequence[str], body: Iterable[Sequence[str]]) -> str:
 
 
 def formatted(value: object, spec: str) -> str:
-    """Return a value's text. A missing one is blank, and a list is a range over machines."""
-    if value is None:
-        return ""
-    if isinstance(value, list):
-        return " to ".join(format(end, spec) for end in value)
-    return format(value, spec)
+    """Return a value's text. A missing one is blank."""
+    return "" if value is None else format(value, spec)
 
 
 def listing(rows: Iterable[Row], columns: Mapping[str, str]) -> str:
