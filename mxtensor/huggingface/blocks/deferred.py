@@ -127,6 +127,12 @@ def computed(value: Any) -> Any:
     return value.compute() if isinstance(value, Deferred) else value
 
 
+def call_on_tensors(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a model's own function, with every `Deferred` among its arguments computed."""
+    keywords = {name: computed(value) for name, value in kwargs.items()}
+    return function(*[computed(value) for value in args], **keywords)
+
+
 def is_pending(value: Any, step: str) -> bool:
     """Whether `value` is this step, and nothing has had its tensor to read or to change."""
     return isinstance(value, Deferred) and value.step == step and value.result is None

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 
 from mxtensor import private_api
-from mxtensor.huggingface.blocks.deferred import ComputedOnAccess, computed
+from mxtensor.huggingface.blocks.deferred import ComputedOnAccess, call_on_tensors, computed
 
 
 class _StandIn:
@@ -85,7 +85,6 @@ class Replacement(_StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and not kwargs:
             return self._mx_function(args[0], *self._mx_constants)
-        keywords = {name: computed(value) for name, value in kwargs.items()}
-        return self._mx_module(*[computed(value) for value in args], **keywords)
+        return call_on_tensors(self._mx_module, *args, **kwargs)
 
     forward = __call__

@@ -17,6 +17,7 @@ from mxtensor.huggingface.blocks.deferred import (
     ROTATION,
     TRANSPOSED,
     Deferred,
+    call_on_tensors,
     computed,
     is_pending,
 )
@@ -58,14 +59,14 @@ class _Rotary:
         verdict = self.verdict
         is_unchanged = self.checked.items() <= self.names.items()
         if verdict is None or kwargs or len(args) != 4 or not is_unchanged:
-            return self._stock(*args, **kwargs)
+            return call_on_tensors(self.names[_STOCK_NAME], *args, **kwargs)
         q, k, cos, sin = args
         if isinstance(q, Deferred) and isinstance(k, Deferred):
             return self._after_norms(verdict, q, k, cos, sin)
         q, k = computed(q), computed(k)
         if type(q) is type(k) is Tensor and _kernel_takes(verdict, q, q.shape, k.shape, cos, sin):
             return rotate(q, k, cos, sin, (), keeps_dtype=verdict.keeps_dtype)
-        return self._stock(*args)
+        return call_on_tensors(self.stock, *args)
 
     def _after_norms(self, verdict: _Verdict, q: Deferred, k: Deferred, cos: Any, sin: Any) -> Any:
         """Rotate in one node with the norms. It spares the host two nodes in each pass."""
@@ -74,11 +75,8 @@ class _Rotary:
             norms = query.norm, key.norm
             return rotate(query.x, key.x, cos, sin, norms, keeps_dtype=verdict.keeps_dtype)
         # Run them apart. As a step, since that shows the probe where the norms' results go.
-        return q.then(ROTATION, lambda q, k: self._stock(q, k, cos, sin), k).compute()
-
-    def _stock(self, *args: Any, **kwargs: Any) -> Any:
-        keywords = {name: computed(value) for name, value in kwargs.items()}
-        return self.names[_STOCK_NAME](*map(computed, args), **keywords)
+        rotation = q.then(ROTATION, lambda q, k: call_on_tensors(self.stock, q, k, cos, sin), k)
+        return rotation.compute()
 
 
 class _PendingNorm(NamedTuple):
