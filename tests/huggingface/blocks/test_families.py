@@ -275,6 +275,21 @@ def test_norms_of_heads_wait_for_the_rotation_only_if_nothing_can_tell(normalize
             assert worst_error([got], [want]) < 1e-4
 
 
+def test_a_norm_of_heads_does_not_wait_while_its_input_is_overwritten():
+    def normalize(self, q, k):
+        k = k.clone()
+        heads = normalized(self, q, k)
+        k.add_(1)
+        return heads
+
+    model = small("Qwen3")
+    attention = model.model.layers[0].self_attn
+    attention.__class__ = variant(type(attention), attention_with(normalize))
+    fused = mx.convert_to_mx(copy.deepcopy(model), UNQUANTIZED)
+    with torch.no_grad():
+        assert worst_error([fused(tokens()).logits], [model(tokens()).logits]) < 1e-4
+
+
 def test_an_attention_that_may_skip_its_rotation_gives_its_cache_tensors():
     def forward(self, hidden_states, position_embeddings, **kwargs):
         shape = *hidden_states.shape[:2], -1, self.head_dim

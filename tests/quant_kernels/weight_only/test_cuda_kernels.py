@@ -203,7 +203,9 @@ def test_a_chain_in_a_graph_waits_for_its_inputs_and_weights(tokens):
 def test_a_layer_repeats_by_its_plan_on_any_thread(activations):
     layer = torch.nn.Linear(512, 384, device="cuda", dtype=BF16).requires_grad_(False)
     mx.quantize_weights(layer, "mxfp4", activations)
-    for tokens in 1, 20, 64:
+    # 100 tokens reach `many_tokens`. Cards without that kernel dequantize past 64.
+    has_many_tokens = tiles.has_many_tokens_kernel(device_facts(torch.device("cuda", 0)))
+    for tokens in 1, 20, 100 if has_many_tokens else 64:
         x = torch.randn(tokens, 512).to("cuda", BF16)
         with mx.trace() as log:
             want = layer(x)
